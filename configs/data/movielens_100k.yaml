@@ -1,0 +1,8 @@
+# @package _global_
+data_kind: { data: ratings }
+data:
+  _target_: sgmcmc.data.movielens.MovieLens
+  release: 100k
+  batch_size: 4000
+  fold: 0  # 0 to 4
+  holdout: 0.01

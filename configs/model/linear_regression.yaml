@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - override /data: line
+  - override /model.prior: flat
+
+data_kind: { model: a table }
+model:
+  _target_: sgmcmc.models.tabular.linear_regression
+tuned:
+  steps: 5000
+  chains: 16
+  lr: { sgd: 0.03, sgd_momentum: 0.01, sgld: 0.02, sghmc: 0.005 }

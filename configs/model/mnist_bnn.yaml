@@ -1,0 +1,13 @@
+# @package _global_
+defaults:
+  - override /data: mnist
+  - override /model.prior: gaussian_gamma
+
+data_kind: { model: 28 × 28 images }
+model:
+  _target_: sgmcmc.models.images.mnist_bnn
+tuned:
+  epochs: 100
+  momentum: 0.99
+  warm_start: 100
+  lr: { sgd: 2.0, sgd_momentum: 0.1, sgld: 4.0, sghmc: 0.1, psgld: 2.0 }

@@ -1,0 +1,19 @@
+# @package _global_
+defaults:
+  - override /data: movielens_1m
+  - override /model.prior: gaussian_gamma
+
+data_kind: { model: ratings }
+model:
+  _target_: sgmcmc.models.pmf.pmf
+  rank: 20
+  noise:
+    _target_: sgmcmc.GaussianGamma
+    precision: 16.0
+    every: ${tuned.gibbs_every}
+tuned:
+  steps: 50000
+  momentum: 0.95
+  prior_precision: 60.0
+  gibbs_every: 2000
+  lr: { sgd: 4.0, sgd_momentum: 0.2, sgld: 8.0, sghmc: 0.4, psgld: 4.0 }

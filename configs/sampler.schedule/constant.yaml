@@ -1,0 +1,2 @@
+_target_: sgmcmc.Constant
+warm_start: ${tuned.warm_start}  # steps without noise

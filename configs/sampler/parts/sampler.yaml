@@ -1,0 +1,14 @@
+# @package sampler
+# What every sampler shares. A null is left to the Sampler.
+_target_: sgmcmc.Sampler
+temperature: 1.0
+chains: ${tuned.chains}
+samples: null  # kept for each chain
+burn_in: null  # a fraction of the run
+same_start: null
+mass: null  # tensor, diagonal or dense
+control_variates: null
+parameters: null  # name patterns, such as ["head.*"]
+num_data: null
+checkpoint_seconds: 60
+verbose: true

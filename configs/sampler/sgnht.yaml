@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - parts/sampler
+
+sampler:
+  kernel:
+    _target_: sgmcmc.SGNHT
+    lr: ${tuned.lr.sghmc}
+    momentum: ${tuned.momentum}

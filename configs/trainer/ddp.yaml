@@ -1,0 +1,6 @@
+# One chain over several devices.
+defaults:
+  - default
+
+strategy: ddp
+devices: 2

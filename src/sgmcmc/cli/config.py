@@ -1,0 +1,138 @@
+"""A run's config as plain data: resolving it, storing it, and what may change on resuming."""
+
+import copy
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf
+
+from sgmcmc import files
+from sgmcmc.cli.messages import unknown_key
+from sgmcmc.errors import SettingError, StoreError, check_count
+
+Config = dict[str, Any]
+
+LENGTHS = ("max_epochs", "max_steps")
+FREE_IN_SWEEP = (
+    "data_dir",
+    "trainer.*",
+    "sampler.samples",
+    "sampler.checkpoint_seconds",
+    "sampler.verbose",
+    "schema*",
+)
+FREE = (*FREE_IN_SWEEP, "sampler.kernel.lr", "sampler.kernel.momentum", "sampler.kernel.epsilon", "data.path")
+_OWN_TARGET = re.compile(r"sgmcmc\.([A-Z]\w*|(models|data)\.\w+\.[A-Za-z]\w*)")
+
+
+def resolved(composed: DictConfig, hydra_config: Any) -> Config:
+    config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    tuned, trainer = config.pop("tuned"), config["trainer"]
+    if all(trainer[length] is None for length in LENGTHS):
+        trainer |= {"max_steps": tuned["steps"]} if tuned["steps"] else {"max_epochs": tuned["epochs"]}
+    del config["swept"]
+    choices, kind = hydra_config.runtime.choices, config.pop("data_kind")
+    if kind["model"] and kind["data"] and kind["model"] != kind["data"]:
+        raise SettingError(
+            f"model={choices['model']} needs {kind['model']}, and data={choices['data']} is {kind['data']}."
+        )
+    config["names"] = {group: choices.get(group) for group in ("model", "data", "sampler", "variant")}
+    config["data_dir"] = str(Path(str(config["data_dir"])).expanduser().absolute())
+    return config
+
+
+def check(config: Config) -> None:
+    check_count("seed", config["seed"], least=0)
+    if config["seed"] >= 2**32:
+        raise SettingError(f"seed must be below 2^32, not {config['seed']}.")
+    for length in LENGTHS:
+        if config["trainer"][length] is not None:
+            check_count(f"trainer.{length}", config["trainer"][length])
+
+
+def save(directory: Path, config: Config) -> None:
+    files.write_text(directory / files.CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+
+
+def load(directory: Path, trust: bool) -> Config:
+    config = files.read_config(directory)
+    if not trust and (foreign := foreign_code(config)):
+        raise StoreError(
+            f"{directory} names code from outside this package ({foreign}). If you trust the run, say so: "
+            "trust=true for train, --trust for the other commands."
+        )
+    if not Path(config["data_dir"]).exists():  # The run may come from another machine.
+        config["data_dir"] = os.environ.get("SGMCMC_DATA", "data")
+    return config
+
+
+def foreign_code(config: Config) -> str | None:
+    for key, value in _leaves({name: part for name, part in config.items() if name != "schema"}):
+        if "${" in str(value) or (key.endswith("_target_") and not _is_own(str(value))):
+            return f"{key}: {value}"
+    return None
+
+
+def _is_own(target: str) -> bool:
+    from hydra.utils import get_object
+
+    try:
+        return bool(_OWN_TARGET.fullmatch(target)) and get_object(target).__module__.startswith("sgmcmc.")
+    except (ImportError, AttributeError):
+        return False
+
+
+def overridden(stored: Config, arguments: list[str]) -> Config:
+    """A stored config with command-line overrides, of which only the harmless ones pass."""
+    config = copy.deepcopy(stored)
+    overrides = OverridesParser.create().parse_overrides(arguments)
+    if any(override.key_or_group in [f"trainer.{length}" for length in LENGTHS] for override in overrides):
+        config["trainer"] |= dict.fromkeys(LENGTHS)
+    for override in overrides:
+        if override.is_sweep_override():
+            raise SettingError(
+                f"A resumed run cannot be swept over {override.key_or_group}: start a new sweep."
+            )
+        *parents, name = override.key_or_group.split(".")
+        node = config["names"] if not parents and name in config["names"] else config
+        for parent in parents:
+            node = node.get(parent) if isinstance(node, dict) else None
+        if not isinstance(node, dict) or (name not in node and not override.is_add()):
+            raise unknown_key(override.key_or_group)
+        node[name] = override.value()
+    refuse_changes(stored, config, FREE)
+    return config
+
+
+def refuse_changes(stored: Config, config: Config, free: tuple[str, ...]) -> None:
+    before, now = dict(_leaves(stored)), dict(_leaves(config))
+    for key in sorted(before.keys() | now.keys(), key=lambda key: (not key.startswith("names."), key)):
+        if before.get(key) != now.get(key) and not any(fnmatchcase(key, pattern) for pattern in free):
+            raise SettingError(
+                f"Cannot resume with a different {key.removeprefix('names.')}: the run has {before.get(key)}, and now "
+                f"it is {now.get(key)}. Leave it as it was, or start a new run in another folder."
+            )
+
+
+def same_length(stored: Config, config: Config) -> bool:
+    return all(stored["trainer"][length] == config["trainer"][length] for length in LENGTHS)
+
+
+def resume_command(command: str, directory: Path, config: Config) -> str:
+    trust = " trust=true" if foreign_code(config) else ""
+    return f"{command} {shlex.quote(f'resume={directory}')}{trust}"
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list):
+        for name, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(part, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value

@@ -1,0 +1,68 @@
+"""A user's mistake as a short message, in place of a traceback."""
+
+import difflib
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hydra.errors import HydraException, InstantiationException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from sgmcmc.errors import SettingError, SgmcmcError
+
+KEYS = (
+    *("seed", "init_from", "data_dir", "resume", "model", "model.prior", "data", "sampler", "experiment"),
+    *("data.batch_size", "data.holdout", "trainer.max_epochs", "trainer.max_steps", "sampler.temperature"),
+    *("sampler.chains", "sampler.samples", "sampler.burn_in", "sampler.kernel.lr", "sampler.kernel.momentum"),
+    *("sampler.schedule.cycles", "sampler.schedule.cycle_steps", "sampler.schedule.exploration"),
+)
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    try:
+        with explained():
+            yield
+    except SgmcmcError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Hydra's and OmegaConf's errors as our own."""
+    try:
+        yield
+    except InstantiationException as error:
+        cause = error.__cause__
+        place = f"{found[1]}: " if (found := re.search(r"full_key: (\S+)", str(error))) else ""
+        raise SettingError(
+            f"{place}{cause if isinstance(cause, SgmcmcError) else _trimmed(error)}"
+        ) from error
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = error.__cause__ or error
+        mistyped = re.match(r"Could not override '([^']+)'\.\s+(To append|No match)", str(error))
+        if mistyped or isinstance(cause, ConfigAttributeError | ConfigKeyError):
+            raise unknown_key(mistyped[1] if mistyped else str(getattr(cause, "full_key", ""))) from error
+        raise SettingError(_trimmed(error)) from error
+
+
+def unknown_key(key: str) -> SettingError:
+    close = [
+        known for known in KEYS if known.endswith(f".{key.rpartition('.')[2]}")
+    ] or difflib.get_close_matches(key, KEYS, 1)
+    if key in close:
+        return SettingError(
+            f"The chosen model, data or sampler has no setting {key}. `--cfg job` lists those it has."
+        )
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return SettingError(
+        f"There is no setting {key}.{hint} `--cfg job` lists the settings; +{key}=... adds one."
+    )
+
+
+def _trimmed(error: Exception) -> str:
+    text = re.split(r"\n\s*(?:Config search path|full_key|See https)", str(error))[0]
+    return re.sub(r"\n\t", " ", text).replace("\n\n", "\n").strip()

@@ -1,0 +1,100 @@
+"""One run, from its config to its summary."""
+
+import logging
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.utils import instantiate
+from pytorch_lightning import seed_everything
+from pytorch_lightning.utilities import rank_zero_only
+
+from sgmcmc import files
+from sgmcmc.cli import config as configs
+from sgmcmc.cli.building import build, build_model, load_weights
+from sgmcmc.data.tensors import TensorData
+from sgmcmc.errors import SettingError, StoreError
+from sgmcmc.flavours import package_of
+
+
+def run(config: configs.Config, directory: Path, resuming: bool, resume_command: str) -> dict[str, Any]:
+    _quieten_lightning()
+    seed, checkpoint = config["seed"], directory / files.CHECKPOINT
+    build(config, "sampler")  # Its faults show before any data are read.
+    with ExitStack() as cleanup:
+        if rank_zero_only.rank == 0 and not resuming and (directory / files.CONFIG).exists():
+            raise StoreError(
+                f"{directory} already holds a run. Choose another folder, or continue it: {resume_command}"
+            )
+        seed_everything(seed, workers=True, verbose=False)
+        data = build(config, "data", data_dir=config["data_dir"]) if config.get("data") else None
+        if isinstance(data, TensorData):
+            data.seed = seed
+            data.setup()
+            config["schema"] = data.schema
+        module, prior = build_model(config)
+        trained = config["init_from"] and not checkpoint.exists()
+        if trained and (missing := load_weights(module, config["init_from"])):
+            print(f"init_from has no {', '.join(missing)}: left as initialised.")
+        start = {"same_start": True} if config["init_from"] else {}
+        sampler = build(config, "sampler", prior=prior, seed=seed, directory=directory, **start)
+        sampler.labels = {group: config["names"][group] for group in ("model", "sampler")}
+        sampler.resume_command = resume_command
+        trainer = _trainer(config, module, sampler, directory)
+        if rank_zero_only.rank == 0:
+            cleanup.callback(files.lock(directory).release)
+            _claim(directory, config, resuming, cleanup)
+        cleanup.callback(
+            lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group()
+        )
+        trainer.fit(
+            module, datamodule=data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True
+        )
+    return files.read_json(directory / files.SUMMARY) if trainer.is_global_zero else {}
+
+
+def _claim(directory: Path, config: configs.Config, resuming: bool, cleanup: ExitStack) -> None:
+    """Store the config, which DDP's other ranks read; take it back if the run is refused before it starts."""
+    path, manifest = directory / files.CONFIG, directory / "samples" / "manifest.json"
+    if not resuming and (path.exists() or manifest.exists()):
+        raise StoreError(f"{directory} already holds a run. Choose another folder.")
+    before = files.read_config(directory) if resuming else None
+    stamp = manifest.exists() and manifest.stat().st_mtime_ns
+    configs.save(directory, config)
+
+    def undo(kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, Exception) and stamp == (manifest.exists() and manifest.stat().st_mtime_ns):
+            configs.save(directory, before) if before else path.unlink()
+
+    cleanup.push(undo)
+
+
+def _trainer(config: configs.Config, module: Any, sampler: Any, directory: Path) -> Any:
+    package = package_of(module)
+    assert package
+    options = instantiate(config["trainer"], _convert_="all")
+    options["max_steps"] = options["max_steps"] or -1
+    options["max_epochs"] = options["max_epochs"] or -1
+    options["callbacks"] = [sampler, *options.get("callbacks", [])]
+    logger = package.loggers.TensorBoardLogger(directory, name="", version="", default_hp_metric=False)
+    own = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    own |= {"enable_autolog_hparams": False, "logger": logger, "default_root_dir": directory}
+    try:
+        return package.Trainer(**own | options)
+    except Exception as error:  # Lightning's checks raise many kinds.
+        raise SettingError(f"trainer: {error}") from error
+
+
+def _quieten_lightning() -> None:
+    for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+        logging.getLogger(f"{name}.utilities.rank_zero").setLevel(logging.WARNING)
+    for text in (
+        "have no `val_dataloader`",
+        "does not have many workers",
+        "smaller than the logging interval",
+        "LeafSpec",
+    ):
+        warnings.filterwarnings("ignore", f".*{text}")

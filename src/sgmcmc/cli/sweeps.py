@@ -1,0 +1,149 @@
+"""Sweeps: their runs' names, the record that resumes them, and the closing table."""
+
+import re
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from sgmcmc import files
+from sgmcmc.errors import SgmcmcError, StoreError
+
+RECORD = "sweep.json"
+_NOT_IN_NAMES = ("model", "sampler", "experiment", "variant", "swept", "data_dir", "data.path", "init_from")
+_TAKE_A_VALUE = (
+    "--config-dir",
+    "-cd",
+    "--config-path",
+    "-cp",
+    "--config-name",
+    "-cn",
+    "--cfg",
+    "-c",
+    "--package",
+    "-p",
+    "--info",
+    "-i",
+)
+
+
+def run_name(in_sweep: bool, *, _root_: DictConfig) -> str:
+    """Model, sampler and the swept values; for a single run, the values that were typed."""
+    hydra, choices = _root_.hydra, _root_.hydra.runtime.choices
+    swept = {key.lstrip("+") for key in [*_root_.swept.split(","), *(hydra.sweeper.get("params") or {})]}
+    parts = [choices.model, choices.sampler]
+    if choices.get("variant"):
+        parts = [choices.variant.rpartition("/")[2]]
+    for override in OmegaConf.to_container(hydra.overrides.task) or []:
+        key, _, value = str(override).lstrip("+~").partition("=")
+        if (
+            (key in swept and key not in ("model", "sampler", "variant"))
+            if in_sweep
+            else key not in _NOT_IN_NAMES
+        ):
+            parts.append(f"{key.rpartition('.')[2]}={value}")
+    name = "_".join(parts)
+    safe = re.sub(r"[^\w.=+-]", "-", name)[:120]
+    return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"
+
+
+OmegaConf.register_new_resolver("run_name", run_name, replace=True)
+# `${unless:${.epsilon},x}` is x until the user gives the paper's symbol in its place.
+OmegaConf.register_new_resolver("unless", lambda other, value: value if other is None else None, replace=True)
+
+
+@dataclass
+class Sweep:
+    """`directory` stays None if the command turns out to be a single run."""
+
+    arguments: list[str]
+    directory: Path | None = None
+
+    def finish(self, complete: bool) -> None:
+        if not self.directory:
+            return
+        from sgmcmc.tables import METRIC_NAMES, plain_console, table
+
+        runs = sorted(path.parent for path in self.directory.glob(f"*/{files.SUMMARY}"))
+        summaries = [summary_of(run) for run in runs]
+        keys = ["val/nll", *(f"test/{name}" for name in METRIC_NAMES)]
+        keys = [key for key in keys if any(key in summary.get("metrics", {}) for summary in summaries)]
+        rows = [
+            [
+                run.name,
+                summary.get("verdict", summary["status"]),
+                *(summary.get("metrics", {}).get(key) for key in keys),
+                summary.get("gradients"),
+                summary.get("seconds", {}).get("total"),
+            ]
+            for run, summary in zip(runs, summaries, strict=True)
+        ]
+        console = plain_console()
+        console.print(
+            f"\nSweep {self.directory}", table(["run", "verdict", *keys, "gradients", "seconds"], rows)
+        )
+        if complete and runs and (figure := files.read_config(runs[0])["figure"]):
+            from sgmcmc.report.figures import reproduce
+
+            reproduce(figure, self.directory, console)
+
+
+_current = Sweep([])
+
+
+def begin(arguments: list[str]) -> Sweep:
+    _current.arguments, _current.directory = arguments, None
+    return _current
+
+
+class Recorder(Callback):
+    """Only Hydra knows whether a command is a sweep, and into which folder."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        _current.directory = Path(config.hydra.sweep.dir)
+        arguments = [a for a in _current.arguments if not a.startswith("hydra.sweep.dir=")]
+        files.write_json(_current.directory / RECORD, {"arguments": arguments})
+
+
+def arguments_to_resume(directory: Path, overrides: list[str], trust: bool) -> list[str]:
+    stored: list[str] = files.read_json(directory / RECORD)["arguments"]
+    risky = [
+        a
+        for a in stored
+        if re.search(r"_target_|\$\{|^-(?!m$|-multirun$)|searchpath|^\W*hydra\.(?!launcher\.n_jobs)", a)
+    ]
+    if risky and not trust:
+        raise StoreError(
+            f"This sweep's command ({risky[0]}) can run code from outside this package. If you trust it, add trust=true."
+        )
+    given = {re.sub(r"max_(epochs|steps)", "length", override.partition("=")[0]) for override in overrides}
+    kept = [a for a in stored if re.sub(r"max_(epochs|steps)", "length", a.partition("=")[0]) not in given]
+    quoted = str(directory).replace("'", r"\'")
+    return [*kept, *overrides, f"hydra.sweep.dir='{quoted}'"]
+
+
+def overrides_together(arguments: list[str]) -> list[str]:
+    """Hydra's parser takes the overrides only as one unbroken list."""
+    follows = [None, *arguments]
+    is_option = [
+        a.startswith("-") or (before in _TAKE_A_VALUE and "=" not in a)
+        for a, before in zip(arguments, follows, strict=False)
+    ]
+    return [a for _, a in sorted(zip(is_option, arguments, strict=True), key=lambda pair: pair[0])]
+
+
+def summary_of(run: Path) -> dict[str, Any]:
+    return (
+        files.read_json(run / files.SUMMARY) if (run / files.SUMMARY).exists() else {"status": "not started"}
+    )
+
+
+def note_failure(run: Path, error: SgmcmcError) -> None:
+    print(f"Error: {error}", flush=True)
+    if not (run / files.SUMMARY).exists():
+        with suppress(StoreError):
+            files.write_json(run / files.SUMMARY, {"status": "refused", "warnings": [str(error)]})

@@ -1,0 +1,1 @@
+"""DataModules whose data stay in tensors. They know no model."""

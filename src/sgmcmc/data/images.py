@@ -1,0 +1,97 @@
+"""MNIST and CIFAR-10 through torchvision, as bytes in channels-last order."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+from torch.nn import functional
+
+from sgmcmc.data.tensors import Split, TensorData, shuffled_rows
+from sgmcmc.errors import DataError
+
+VALIDATION = 10_000
+
+
+class _Images(TensorData):
+    source: str
+
+    def __init__(self, data_dir: str = "data", batch_size: int = 64) -> None:
+        super().__init__(batch_size)
+        self.root = Path(data_dir).expanduser()
+
+    def _read(self, train: bool) -> Split:
+        from torchvision import datasets
+
+        kind = getattr(datasets, self.source)
+        try:
+            try:
+                data = kind(self.root, train)
+            except RuntimeError:  # Not there, or not whole.
+                self.root.mkdir(parents=True, exist_ok=True)
+                with FileLock(self.root / ".lock"):  # A sweep's jobs start together.
+                    data = kind(self.root, train, download=True)
+        except Exception as error:  # torchvision's readers fail in many ways on a damaged file.
+            reason = " ".join(str(error).split()) or type(error).__name__
+            raise DataError(
+                f"Cannot read or download {self.source} ({reason}).\n{self._remedy(kind)}"
+            ) from error
+        images = torch.as_tensor(data.data)
+        images = images.unsqueeze(1) if images.ndim == 3 else images.contiguous().permute(0, 3, 1, 2)
+        return Split(images, torch.as_tensor(data.targets))
+
+    def _remedy(self, kind: Any) -> str:
+        raise NotImplementedError
+
+
+class MNIST(_Images):
+    """The first 50,000 training images train, and the last 10,000 validate."""
+
+    source = "MNIST"
+
+    def load(self) -> dict[str, Split]:
+        data = self._read(train=True)
+        rows = torch.arange(len(data))
+        return {
+            "train": data.take(rows[:-VALIDATION]),
+            "val": data.take(rows[-VALIDATION:]),
+            "test": self._read(False),
+        }
+
+    def _remedy(self, kind: Any) -> str:
+        names = ", ".join(name for name, _ in kind.resources)
+        folder = self.root / self.source / "raw"
+        return f"Empty {folder} and put these files from {kind.mirrors[0]} in it: {names}."
+
+
+class CIFAR10(_Images):
+    """40,000 images train and 10,000 validate. `augment` crops and flips each batch on its device."""
+
+    source = "CIFAR10"
+
+    def __init__(self, data_dir: str = "data", batch_size: int = 64, augment: bool = False) -> None:
+        super().__init__(data_dir, batch_size)
+        self.augment = augment
+
+    def load(self) -> dict[str, Split]:
+        data = self._read(train=True)
+        rows = shuffled_rows(len(data))
+        train = replace(data.take(rows[:-VALIDATION]), augment=crop_and_flip if self.augment else None)
+        return {"train": train, "val": data.take(rows[-VALIDATION:]), "test": self._read(train=False)}
+
+    def _remedy(self, kind: Any) -> str:
+        return f"Put {kind.filename} from {kind.url} in {self.root}."
+
+
+def crop_and_flip(images: Tensor, margin: int = 4) -> Tensor:
+    """Shift each image by up to `margin` pixels each way, padding with black, and mirror half of them."""
+    count, _, height, width = images.shape
+    device = images.device
+    top, left = torch.randint(2 * margin + 1, (2, count, 1), device=device)
+    rows, columns = top + torch.arange(height, device=device), left + torch.arange(width, device=device)
+    columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns, columns.flip(1))
+    padded = functional.pad(images, [margin] * 4).permute(0, 2, 3, 1)
+    image = torch.arange(count, device=device)[:, None, None]
+    return padded[image, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)

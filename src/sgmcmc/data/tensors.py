@@ -1,0 +1,165 @@
+"""Data as tensors, with batches that are a pure function of (seed, batch number)."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgmcmc.errors import check_count
+from sgmcmc.flavours import LightningDataModule
+from sgmcmc.seeds import numpy_generator
+
+
+@dataclass(frozen=True)
+class Split:
+    """`augment` changes a batch of training inputs at random."""
+
+    inputs: Tensor
+    targets: Tensor
+    augment: Callable[[Tensor], Tensor] | None = None
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def to(self, device: torch.device) -> "Split":
+        return replace(self, inputs=self.inputs.to(device), targets=self.targets.to(device))
+
+    def take(self, rows: Tensor) -> "Split":
+        if self.inputs.ndim == 4 and self.inputs.is_contiguous(memory_format=torch.channels_last):
+            # Gathered in memory order: faster, and convolutions want it so.
+            inputs = self.inputs.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
+        else:
+            inputs = self.inputs.index_select(0, rows)
+        return Split(inputs, self.targets.index_select(0, rows), self.augment)
+
+    def training_batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        batch = self.take(rows)
+        return self.augment(batch.inputs) if self.augment else batch.inputs, batch.targets
+
+    def chunks(self, numbers: int = 2**19) -> list[tuple[Tensor, Tensor]]:
+        """All the data in order, in pieces of about so many input numbers."""
+        rows = max(1, numbers // max(self.inputs[0].numel(), 32))
+        return list(zip(self.inputs.split(rows), self.targets.split(rows), strict=True))
+
+    def fingerprint(self) -> str:
+        return checksum(self.inputs, self.targets)
+
+
+def checksum(*tensors: Tensor) -> str:
+    value = 0
+    for tensor in tensors:
+        for part in torch.atleast_1d(tensor.detach()).split(4096):
+            value = zlib.crc32(part.cpu().contiguous().flatten().view(torch.uint8).numpy().data, value)
+    return f"{value:08x}"
+
+
+class BatchOrder:
+    """The rows of every chain's batches. Each pass over the data is a fresh shuffle for each chain.
+
+    A short last batch is filled up from the start of its pass, so all batches have one size.
+    `independent` draws rows with replacement, for methods that rely on independent gradient noise.
+    """
+
+    def __init__(self, rows: int, batch_size: int, seed: int, chains: int = 1, independent: bool = False):
+        self.rows, self.seed, self.chains, self.independent = rows, seed, chains, independent
+        self.batch_size = min(batch_size, rows)
+        self.per_pass = -(-rows // self.batch_size)
+        self.device = torch.device("cpu")
+        self._passes = max(1, 2**16 // (rows * chains))  # Shuffled together, to spread the overhead.
+        self._group, self._order = -1, torch.empty(0)
+
+    def __getitem__(self, number: int) -> Tensor:
+        """[chains, batch_size]"""
+        group, index = divmod(number, self.per_pass * self._passes)
+        if group != self._group:
+            self._group, self._order = group, torch.from_numpy(self._shuffle(group)).to(self.device)
+        return self._order[index]
+
+    def _shuffle(self, group: int) -> np.ndarray:
+        random = numpy_generator(self.seed, "batches", group)
+        if self.independent:
+            return random.integers(
+                self.rows, size=(self._passes * self.per_pass, self.chains, self.batch_size)
+            )
+        order = np.tile(np.arange(self.rows), (self._passes, self.chains, 1))
+        random.permuted(order, axis=2, out=order)
+        order = np.concatenate([order, order[..., : -self.rows % self.batch_size]], axis=2)
+        order = order.reshape(self._passes, self.chains, self.per_pass, self.batch_size)
+        return order.swapaxes(1, 2).reshape(-1, self.chains, self.batch_size)
+
+
+class Batches:
+    """A training loader that resumes exactly. Under DDP each rank takes its share of every batch."""
+
+    def __init__(self, split: Split, batch_size: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
+        self.split, self.order = split, BatchOrder(len(split), batch_size, seed)
+        self.batch_size, self.rank, self.ranks, self.served = self.order.batch_size, rank, ranks, 0
+
+    def __len__(self) -> int:
+        return self.order.per_pass
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for _ in range(self.served % len(self), len(self)):
+            self.served += 1
+            rows = self.order[self.served - 1][0]
+            yield self.split.training_batch(rows[self.rank :: self.ranks])
+
+    def state_dict(self) -> dict[str, int]:
+        return {"served": self.served}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.served = state["served"]
+
+
+class TensorData(LightningDataModule):
+    """A subclass defines `load`. `schema` holds what a model must know of the data, in plain types."""
+
+    def __init__(self, batch_size: int) -> None:
+        super().__init__()
+        check_count("batch_size", batch_size)
+        self.batch_size, self.seed = batch_size, 0
+        self.splits: dict[str, Split] = {}
+        self.schema: dict[str, Any] = {}
+
+    def load(self) -> dict[str, Split]:
+        """`train`, and `val` and `test` if there are any. The split must not depend on the run's seed."""
+        raise NotImplementedError
+
+    def setup(self, stage: str = "fit") -> None:
+        self.splits = self.splits or {name: split for name, split in self.load().items() if len(split)}
+
+    def train_dataloader(self) -> Batches:
+        place = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        return Batches(self.splits["train"], self.batch_size, self.seed, *place)
+
+    def val_dataloader(self) -> Any:
+        return self._in_order("val")
+
+    def test_dataloader(self) -> Any:
+        return self._in_order("test")
+
+    def _in_order(self, name: str) -> Any:
+        if name not in self.splits:
+            return []
+        # Lightning would take a list of batches for a list of loaders.
+        return _Sized(self.splits[name].chunks())
+
+
+@dataclass
+class _Sized:
+    batches: list[tuple[Tensor, Tensor]]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return iter(self.batches)
+
+
+def shuffled_rows(count: int) -> Tensor:
+    """The order in which data are split: the same in every run."""
+    return torch.from_numpy(np.random.default_rng(0).permutation(count))

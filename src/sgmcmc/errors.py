@@ -1,0 +1,46 @@
+"""Errors whose message is meant for the user, and the checks that raise them."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class SgmcmcError(Exception):
+    """The command line shows these without a traceback."""
+
+
+class SettingError(SgmcmcError, ValueError):
+    """A setting, or a combination of settings, that cannot give the intended distribution."""
+
+
+class DataError(SgmcmcError):
+    """Data that are missing or cannot be read."""
+
+
+class StoreError(SgmcmcError):
+    """A run folder that cannot be read or written."""
+
+
+class DivergenceError(SgmcmcError):
+    """The chain has left the distribution for good."""
+
+
+def check_number(
+    name: str, value: object, *, least: float = -math.inf, above: float = -math.inf, below: float = math.inf
+) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise SettingError(f"{name} must be a finite number, not {value!r}.")
+    if not (least <= float(value) < below and float(value) > above):
+        limits = {"at least": least, "above": above, "below": below}
+        wanted = " and ".join(f"{word} {limit:g}" for word, limit in limits.items() if math.isfinite(limit))
+        raise SettingError(f"{name} must be {wanted}, not {value}.")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise SettingError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise SettingError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")

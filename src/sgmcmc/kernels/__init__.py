@@ -1,0 +1,25 @@
+"""Transition rules, one to a file, on flat [chains, D] tensors."""
+
+from sgmcmc.kernels.baoab import BAOAB
+from sgmcmc.kernels.base import Kernel, State
+from sgmcmc.kernels.corrected import CorrectedKernel, Target
+from sgmcmc.kernels.hmc import HMC, NaiveSGHMC
+from sgmcmc.kernels.metropolis import Metropolis
+from sgmcmc.kernels.sghmc import SGD, SGHMC
+from sgmcmc.kernels.sgld import SGLD
+from sgmcmc.kernels.sgnht import SGNHT
+
+__all__ = [
+    "BAOAB",
+    "HMC",
+    "SGD",
+    "SGHMC",
+    "SGLD",
+    "SGNHT",
+    "CorrectedKernel",
+    "Kernel",
+    "Metropolis",
+    "NaiveSGHMC",
+    "State",
+    "Target",
+]

@@ -1,0 +1,27 @@
+"""v ← v − η·∇U,  θ ← θ + v/2,  v ← μ·v + sqrt(η(1 − μ²)T)·z,  θ ← θ + v/2
+
+Targets exp(−U / T) as η → 0, and with exact gradients a Gaussian at any stable step
+(Leimkuhler and Matthews 2013). The two half kicks are joined, so the gradient comes first.
+"""
+
+from torch import Tensor
+
+from sgmcmc.errors import check_number
+from sgmcmc.kernels.base import Kernel, State
+
+
+class BAOAB(Kernel):
+    def __init__(self, lr: float, momentum: float = 0.9) -> None:
+        super().__init__(lr)
+        check_number("momentum", momentum, least=0, below=1)
+        self.momentum = momentum
+
+    def update(
+        self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor
+    ) -> None:
+        sd = ((1 - self.momentum**2) * step_size * temperature).sqrt()
+        state.position.add_(state.momentum.addcmul_(gradient, step_size, value=-1), alpha=0.5)
+        state.position.add_(state.momentum.mul_(self.momentum).addcmul_(noise, sd), alpha=0.5)
+
+    def kinetic_energy(self, state: State, move: Tensor, step_size: Tensor) -> Tensor:
+        return state.momentum.square() / step_size

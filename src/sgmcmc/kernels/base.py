@@ -1,0 +1,85 @@
+"""The interface of a transition rule."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from sgmcmc.errors import SettingError, check_number
+
+
+@dataclass
+class State:
+    """All that a kernel remembers between steps; it is checkpointed. Tensors have the chain as first axis."""
+
+    position: Tensor
+    momentum: Tensor
+    extra: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Kernel:
+    """One transition, from one gradient, that leaves exp(−U / T) (nearly) unchanged.
+
+    A subclass defines `update`, and `init` if it needs more state than a position and a momentum.
+    """
+
+    lr: float | None = None
+    epsilon: float | None = None
+    resample_every: int | None = None
+    noise_estimate: float | str = 0.0
+
+    def __init__(self, lr: float) -> None:
+        check_number("lr", lr, above=0)
+        self.lr = lr
+
+    def init(self, position: Tensor) -> State:
+        return State(position, torch.zeros_like(position))
+
+    def update(
+        self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor
+    ) -> None:
+        """Change the state's tensors in place.
+
+        `gradient` estimates ∇U at `state.position`, and `noise` is standard normal; both are
+        [chains, D] and only to be read. `step_size` is η = lr / N times the schedule's factor.
+        `temperature` is T, or 0 while the schedule has the noise off.
+        """
+        raise NotImplementedError
+
+    def step_size(self, num_data: int) -> float:
+        """η, before the schedule."""
+        return self.epsilon**2 if self.epsilon else (self.lr or 0) / num_data
+
+    def kinetic_energy(self, state: State, move: Tensor, step_size: Tensor) -> Tensor | None:
+        """For each coordinate, a quantity that averages T on target. `move` is the last change of position."""
+        return None
+
+    @property
+    def caveat(self) -> str | None:
+        """Why these settings do not sample the target, if they are known not to."""
+        return None
+
+    def __repr__(self) -> str:
+        settings = {name: value for name, value in vars(self).items() if name[0] != "_" and value is not None}
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
+
+    def _set_step(self, lr: float | None, epsilon: float | None, required: bool = True) -> None:
+        """Take the step as `lr`, or as Chen et al.'s ε = sqrt(lr / N)."""
+        given = {name: value for name, value in [("lr", lr), ("epsilon", epsilon)] if value is not None}
+        if len(given) > 1 or (required and not given):
+            raise SettingError(f"{type(self).__name__} takes either lr or epsilon = sqrt(lr / N).")
+        for name, value in given.items():
+            check_number(name, value, above=0)
+        self.lr, self.epsilon = lr, epsilon
+
+
+def check_noise_estimate(value: float | str) -> None:
+    if value != "fisher":
+        check_number("noise_estimate, unless it is 'fisher',", value, least=0)
+
+
+def injected_sd(state: State, variance: Tensor, step_size: Tensor) -> Tensor:
+    """The sd of noise that adds up to `variance` together with the η²·V̂ that the gradient brings."""
+    if "gradient_variance" in state.extra:
+        variance = (variance - step_size.square() * state.extra["gradient_variance"]).clamp_min(0)
+    return variance.sqrt()

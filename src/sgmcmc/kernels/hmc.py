@@ -1,0 +1,58 @@
+"""r ~ N(0, T), then leapfrog steps  r ← r − ε∇U/2,  θ ← θ + εr,  r ← r − ε∇U/2
+
+With the Metropolis correction on H = U + r²/2 it targets exp(−U / T) exactly (Duane et al. 1987).
+"""
+
+import torch
+from torch import Tensor
+
+from sgmcmc.errors import check_choice, check_count
+from sgmcmc.kernels.corrected import CorrectedKernel, Target, normal_like
+
+
+class HMC(CorrectedKernel):
+    """One step is one trajectory. Its step size is `epsilon`, or `lr` = N·ε²."""
+
+    best_acceptance = 0.8
+    exact_gradients = True
+
+    def __init__(
+        self,
+        lr: float | None = None,
+        *,
+        epsilon: float | None = None,
+        leapfrog_steps: int = 10,
+        correction: bool = True,
+    ) -> None:
+        self._set_step(lr, epsilon, required=False)
+        check_count("leapfrog_steps", leapfrog_steps)
+        check_choice("correction", correction, [True, False])
+        self.leapfrog_steps, self.correction = leapfrog_steps, correction
+
+    def propose(
+        self, position: Tensor, target: Target, step: Tensor, temperature: Tensor, random: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        if self.adapts:
+            # A fixed length can match a period of the dynamics, and end each trajectory where it began.
+            step = step * torch.empty_like(step).uniform_(0.5, 1.5, generator=random)
+        start = normal_like(position, random) * temperature.sqrt()
+        momentum = start - step / 2 * target.gradient(position, self.exact_gradients)
+        for remaining in reversed(range(self.leapfrog_steps)):
+            position = position.addcmul(step, momentum)
+            momentum.addcmul_(
+                step, target.gradient(position, self.exact_gradients), value=-1 if remaining else -0.5
+            )
+        return position, (momentum.double().square() - start.double().square()).sum(1) / 2
+
+
+class NaiveSGHMC(HMC):
+    """HMC with minibatch gradients and no friction (Chen et al. 2014). The correction uses the exact U."""
+
+    best_acceptance = 0.65
+    exact_gradients = False
+
+    @property
+    def caveat(self) -> str | None:
+        if self.correction:
+            return None
+        return "Naive SGHMC without the correction is a wrong method: gradient noise heats it. Use sghmc."

@@ -1,0 +1,27 @@
+"""θ′ = θ + scale·z, accepted with probability min(1, exp(−(U(θ′) − U(θ)) / T))
+
+Targets exp(−U / T) exactly (Metropolis et al. 1953).
+"""
+
+import torch
+from torch import Tensor
+
+from sgmcmc.errors import check_number
+from sgmcmc.kernels.corrected import CorrectedKernel, Target, normal_like
+
+
+class Metropolis(CorrectedKernel):
+    best_acceptance = 0.3
+
+    def __init__(self, scale: float | None = None) -> None:
+        if scale is not None:
+            check_number("scale", scale, above=0)
+        self.epsilon = scale
+
+    def propose(
+        self, position: Tensor, target: Target, step: Tensor, temperature: Tensor, random: torch.Generator
+    ) -> tuple[Tensor, float]:
+        return position + step * normal_like(position, random), 0.0
+
+    def __repr__(self) -> str:
+        return f"Metropolis(scale={self.epsilon or 'adapted'})"

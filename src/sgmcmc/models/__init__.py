@@ -1,0 +1,1 @@
+"""BayesianModule and the bundled networks. They know no sampler."""

@@ -1,0 +1,1 @@
+"""Stored samples put to use: draws, predictions and diagnostics."""

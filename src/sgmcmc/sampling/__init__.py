@@ -1,0 +1,1 @@
+"""The run itself, free of Lightning, and the Sampler callback with its two gradient sources."""

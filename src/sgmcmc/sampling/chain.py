@@ -1,0 +1,227 @@
+"""The chains' state and clock: one transition at a time, whatever the gradient's source."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgmcmc.errors import DivergenceError
+from sgmcmc.functional import Tensors
+from sgmcmc.kernels import CorrectedKernel, Kernel
+from sgmcmc.priors import GaussianGamma
+from sgmcmc.sampling.mass import Coordinates
+from sgmcmc.sampling.noise import Noise
+from sgmcmc.sampling.plan import Plan
+from sgmcmc.sampling.potential import Potential
+from sgmcmc.sampling.readings import Readings
+from sgmcmc.sampling.target import ResidentTarget
+from sgmcmc.sampling.weights import Weights
+from sgmcmc.seeds import Seeds, numpy_generator
+
+LOOKAHEAD = 512  # Steps whose sizes are computed together.
+
+
+class WarmUp(Protocol):
+    def observe(self, chain: "Chain", gradient: Tensor) -> None:
+        """See ∇U before each warm-up step. What it remembers goes in `chain.tuning`, which is checkpointed."""
+
+
+class Chain:
+    def __init__(
+        self,
+        weights: Weights,
+        potential: Potential,
+        kernel: Kernel,
+        plan: Plan,
+        temperature: float,
+        seed: int,
+    ) -> None:
+        self.weights, self.potential, self.kernel, self.plan = weights, potential, kernel, plan
+        self.temperature, self.seed = temperature, seed
+        self.position = weights.position
+        self.state = kernel.init(self.position)
+        self.coordinates: Coordinates | None = None
+        self.step_size = kernel.step_size(potential.num_data)
+        self.step = self.draws = 0
+        self.readings = Readings(self.position)
+        self.warm_ups: list[WarmUp] = []
+        self.tuning: dict[str, Any] = {}
+        self.gibbs_steps: list[tuple[int, Callable[[float, np.random.Generator], None]]] = []
+        self.on_draw: Callable[[int, Tensors], None] = lambda index, draw: None
+        self._noise = Noise(self.position, seed)
+        self._zero = self.position.new_zeros(())
+        self._hot, self._silence = self._zero + temperature, self._zero.expand_as(self.position)
+        self._ahead: tuple[int, float, tuple[Tensor, ...]] = (-1, 0.0, ())
+        self._random, self._seeds = torch.Generator(self.position.device), Seeds(seed, "proposals")
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.plan.steps
+
+    def scale(self, step: int) -> float:
+        return self.plan.schedule.scale(np.array([step]), self.plan.horizon).item()
+
+    def temperature_at(self, step: int) -> float:
+        return self.temperature if self.plan.has_noise(step) else 0.0
+
+    def advance(self, target: ResidentTarget) -> None:
+        """One transition on resident data."""
+        if not isinstance(self.kernel, CorrectedKernel):
+            self.transition(*target.minibatch(self.position))
+            return
+        if self.warm_ups and self.step < self.plan.warm_up:
+            self._observe(self.potential.gradient(self.position, target.full(self.position)[1]))
+        view = _KernelView(self, target)
+        burn_in_left = max(0.0, 1 - self.step / max(self.plan.warm_up, 1))
+        random = self._random.manual_seed(self._seeds[self.step])
+        self.kernel.transition(self.state, view, self._scheduled_step(), self._hot, random, burn_in_left)
+        self.readings.add_loss(view.loss)
+        self.readings.add("acceptance", self.state.extra["acceptance"].mean(), self.step >= self.plan.warm_up)
+        self.end_step()
+
+    def transition(self, loss: Tensor, loss_gradient: Tensor) -> None:
+        """One transition from the mean loss [chains] and its gradient [chains, D], which is overwritten."""
+        self.readings.add_loss(loss)
+        gradient = self.potential.gradient(self.position, loss_gradient)
+        if self.warm_ups and self.step < self.plan.warm_up:
+            self._observe(gradient)
+        hot, step_size = self.temperature_at(self.step) > 0, self._scheduled_step()
+        # Momentum lags a step size that is falling to zero, which would read as heat.
+        probing = hot and self.readings.is_due(self.step + 1) and self.scale(self.step) > 0.05
+        if probing:
+            counts, before = self.step >= self.plan.warm_up, self.state.position.clone()
+            self.readings.add("configurational", (self.position * gradient).mean(), counts)
+        if self.coordinates:
+            gradient = self.coordinates.pull_back(gradient)
+        if hot and self.kernel.resample_every and self.step % self.kernel.resample_every == 0:
+            sd = (step_size * self.temperature).sqrt()
+            self.state.momentum.normal_(generator=self._random.manual_seed(self._seeds[self.step])).mul_(sd)
+        temperature, noise = (self._hot, self._noise[self.step]) if hot else (self._zero, self._silence)
+        self.kernel.update(self.state, gradient, step_size, temperature, noise)
+        if (
+            probing
+            and (energy := self.kernel.kinetic_energy(self.state, self.state.position - before, step_size))
+            is not None
+        ):
+            self.readings.add("kinetic", energy.mean(), counts)
+        self.end_step()
+
+    def end_step(self) -> None:
+        """Move the clock on. On its own, this is a step in which the chain stays where it is."""
+        if self.coordinates:
+            self.coordinates.weights(self.state.position, out=self.position)
+        elif self.state.position is not self.position:  # A kernel rebound its position.
+            self.state.position = self.position.copy_(self.state.position)
+        step, self.step = self.step, self.step + 1
+        for index, (every, redraw) in enumerate(self.gibbs_steps):
+            if self.step % every == 0 and self.temperature_at(step):
+                self.check()
+                redraw(self.temperature, numpy_generator(self.seed, f"gibbs {index}", step))
+        if self.draws < len(self.plan.kept) and step == self.plan.kept[self.draws]:
+            self._keep(step)
+
+    def add_gibbs_step(
+        self, prior: GaussianGamma, redraw: Callable[[float, np.random.Generator], None], epoch: int
+    ) -> None:
+        self.gibbs_steps.append((prior.every or epoch, redraw))
+
+    def set_mass(self, root: Tensor, dense: bool) -> None:
+        self.coordinates = Coordinates(self.position.clone(), root, dense)
+        self.state.position = torch.zeros_like(self.position)
+
+    def check(self, settled: bool = False) -> None:
+        """Raise if the chain has diverged. Once `settled`, a loss far above the first one counts too."""
+        tensors = [
+            self.position,
+            *(b for b in self.weights.buffers().values() if settled and b.is_floating_point()),
+        ]
+        if not self.position.norm().isfinite() or any(tensor.isnan().any() for tensor in tensors[1:]):
+            cause = "its weights are no longer finite"
+        elif settled and self.readings.loss_ran_away(
+            self.temperature * self.weights.size / self.potential.num_data
+        ):
+            cause = "its loss has grown over a hundredfold"
+        else:
+            return
+        lr = self.step_size * self.potential.num_data
+        cure = f"The step is too large: lower lr from {lr:.3g} to {lr / 10:.3g}, say."
+        if not self.readings.first_loss.isfinite().all():
+            cure = (
+                "The loss was not finite even at the start: look for NaN in the data and the initial weights."
+            )
+        raise DivergenceError(f"The chain diverged by step {self.step}: {cause}. {cure}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "draws": self.draws,
+            "position": self.position,
+            "buffers": self.weights.buffers(),
+            "kernel": vars(self.state),
+            "coordinates": self.coordinates and vars(self.coordinates),
+            "potential": self.potential.state_dict(),
+            "readings": self.readings.state_dict(),
+            "tuning": self.tuning,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.draws, self.tuning = state["step"], state["draws"], state["tuning"]
+        self.position.copy_(state["position"])
+        for name, buffer in self.weights.buffers().items():
+            buffer.copy_(state["buffers"][name])
+        self.state.momentum, self.state.extra = state["kernel"]["momentum"], state["kernel"]["extra"]
+        if state["coordinates"]:
+            self.coordinates, self.state.position = (
+                Coordinates(**state["coordinates"]),
+                state["kernel"]["position"],
+            )
+        self.potential.load_state_dict(state["potential"])
+        self.readings.load_state_dict(state["readings"])
+
+    def _observe(self, gradient: Tensor) -> None:
+        for warm_up in self.warm_ups:
+            warm_up.observe(self, gradient)
+
+    def _scheduled_step(self) -> Tensor:
+        block, index = divmod(self.step, LOOKAHEAD)
+        if self._ahead[:2] != (block, self.step_size):
+            scales = self.plan.schedule.scale(block * LOOKAHEAD + np.arange(LOOKAHEAD), self.plan.horizon)
+            self._ahead = (
+                block,
+                self.step_size,
+                torch.from_numpy(scales * self.step_size).to(self.position).unbind(),
+            )
+        return self._ahead[2][index]
+
+    def _keep(self, step: int) -> None:
+        self.check(settled=True)
+        cycle = self.plan.schedule.cycle(step, self.plan.horizon)
+        facts = [self.step, self.step_size * self.scale(step), self.temperature, cycle]
+        tensors = {"position": self.position}
+        tensors |= {f"buffer/{name}": buffer for name, buffer in self.weights.buffers().items()}
+        tensors |= {f"quantity/{name}": value for name, value in self.potential.quantities().items()}
+        draw = {key: tensor.clone() for key, tensor in tensors.items()}
+        self.on_draw(self.draws, draw | {"facts": torch.tensor(facts, dtype=torch.float64)})
+        self.draws += 1
+
+
+class _KernelView:
+    """The target in the kernel's coordinates. `loss` is the last one computed."""
+
+    loss: Tensor
+
+    def __init__(self, chain: Chain, target: ResidentTarget) -> None:
+        self.potential, self.coordinates, self.target = chain.potential, chain.coordinates, target
+
+    def energy(self, position: Tensor) -> Tensor:
+        weights = self.coordinates.weights(position) if self.coordinates else position
+        (self.loss,) = self.target.full(weights, differentiate=False)
+        return self.potential.energy(weights, self.loss)
+
+    def gradient(self, position: Tensor, exact: bool) -> Tensor:
+        weights = self.coordinates.weights(position) if self.coordinates else position
+        self.loss, loss_gradient = self.target.full(weights) if exact else self.target.minibatch(weights)
+        gradient = self.potential.gradient(weights, loss_gradient)
+        return self.coordinates.pull_back(gradient) if self.coordinates else gradient

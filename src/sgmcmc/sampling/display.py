@@ -1,0 +1,118 @@
+"""What a run prints: its plan, one progress bar, and the closing tables."""
+
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from sgmcmc.sampling.recording import disk_needed
+from sgmcmc.sampling.run import Run
+from sgmcmc.tables import METRIC_NAMES, number, plain_console, table
+
+
+class Display:
+    def __init__(self, quiet: bool, bar: bool) -> None:
+        self.console: Console = plain_console(quiet)
+        columns = [TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()]
+        self._bar = bar and not quiet
+        self._progress = Progress(*columns, console=self.console, auto_refresh=False, disable=not self._bar)
+        self._tenths = 0
+
+    def plan(self, run: Run, directory: Path) -> None:
+        settings, workload, plan = run.settings, run.workload, run.plan
+        chains = len(run.weights.position)
+        start = (
+            ""
+            if chains == 1
+            else ", each from a fresh initialisation"
+            if run.starts_apart
+            else ", from one start"
+        )
+        batch = f" in batches of {workload.batch_size}" if workload.batch_size else ""
+        method = [repr(settings.kernel), repr(plan.schedule)]
+        method += [f"{settings.mass if isinstance(settings.mass, str) else 'given'} mass"] * (
+            settings.mass is not None
+        )
+        method += ["control variates"] * bool(settings.control_variates)
+        rows = [
+            ("sampler", ", ".join(method)),
+            (
+                "likelihood",
+                run.identity["density"] or run.identity["likelihood"] or "exp(−the training loss)",
+            ),
+            ("prior", f"{run.prior_text} on {run.weights.size:,} parameters"),
+            ("N", f"{workload.num_data:,}{batch}"),
+            (
+                "temperature",
+                f"{settings.temperature:g}"
+                + {0: " (optimisation)", 1: ""}.get(settings.temperature, " (not the Bayesian posterior)"),
+            ),  # type: ignore[call-overload]
+            (
+                "steps",
+                f"{plan.steps:,} ({plan.steps / workload.steps_per_epoch:,.4g} epochs), {plan.burn_in:,} of them burn-in",
+            ),
+            ("samples", f"{len(plan.kept):,} × {chains} chain{'s' * (chains > 1)}{start}"),
+            ("disk", f"{disk_needed(run) / 1e6:,.1f} MB in {directory}"),
+        ]
+        notes = [*workload.notes, *filter(None, [settings.kernel.caveat])]
+        if run.chance:
+            notes.append(
+                f"Active {' and '.join(run.chance)} changes the target: the loss is averaged over it."
+            )
+        if run.chain.step:
+            notes.append(f"Resumed at step {run.chain.step:,}.")
+        grid = Table("Plan", "", box=None, pad_edge=False)
+        grid.columns[1].overflow = "fold"
+        for row in [*rows, *(("note", note) for note in notes)]:
+            grid.add_row(*row)
+        self.console.print(grid)
+        self._task = self._progress.add_task("", total=plan.steps, completed=run.chain.step)
+        if self.console.is_terminal:
+            self._progress.start()
+
+    def progress(self, run: Run, stored: int) -> None:
+        """`stored` counts only samples that are whole on disk."""
+        step, plan = run.chain.step, run.plan
+        phase = plan.phase(max(step - 1, 0)) if run.settings.temperature else "optimising"
+        self._progress.update(
+            self._task, completed=step, description=f"{phase}; {stored} saved", refresh=True
+        )
+        if self._bar and not self.console.is_terminal and 10 * step // plan.steps > self._tenths:
+            self._tenths = 10 * step // plan.steps  # A log file gets ten lines in place of the bar.
+            self.console.print(self._progress.get_renderable())
+
+    def stop(self) -> None:
+        if self._progress.live.is_started:
+            self._progress.stop()
+
+    def results(self, summary: dict[str, Any]) -> None:
+        metrics = summary["metrics"]
+        rows = [
+            [f"{split} {title}", metrics[key], metrics[f"{split}/last/{name}"]]
+            for split in ("val", "test")
+            for name, title in METRIC_NAMES.items()
+            if (key := f"{split}/{name}") in metrics
+        ]
+        if rows:
+            self.console.print(table(["", "posterior average", "last sample"], rows))
+        if parameters := summary["parameters"]:
+            header = ["parameter", *next(iter(parameters.values()))]
+            self.console.print(
+                table(header, [[name, *values.values()] for name, values in parameters.items()])
+            )
+        if summary["diagnostics"]:
+            self.console.print(
+                ", ".join(
+                    f"{name.replace('_', ' ')} {number(value)}"
+                    for name, value in summary["diagnostics"].items()
+                )
+            )
+        self.console.print(
+            f"Verdict: {summary['verdict']}.", style="bold red" if summary["warnings"] else "bold"
+        )
+        for line in summary["warnings"]:
+            self.console.print(f"WARNING: {line}", style="red")
+        for line in summary["advice"]:
+            self.console.print(line)

@@ -1,0 +1,130 @@
+"""What can be learned from the user's loaders: N, whether the data are plain tensors, and held-out batches."""
+
+from typing import Any
+
+import torch
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader
+
+from sgmcmc.data.tensors import Batches, Split, TensorData, checksum, shuffled_rows
+from sgmcmc.errors import SettingError
+
+TRAIN_SCORED = 1000  # Training data on which the train metrics are computed.
+_WHOLE_SAMPLERS = (torch_data.RandomSampler, torch_data.SequentialSampler, torch_data.DistributedSampler)
+
+
+def count_data(loader: Any, given: int | None) -> int:
+    """N: the size of the whole training set, whatever share of it this process sees."""
+    found = None
+    if isinstance(loader, Batches):
+        found = len(loader.split)
+    elif isinstance(loader, DataLoader):
+        sampler = index_sampler(loader)
+        if isinstance(sampler, torch_data.WeightedRandomSampler) and not given:
+            raise SettingError(
+                "A WeightedRandomSampler reweights the data, which changes the target. Remove it, or pass "
+                "Sampler(num_data=) to say that the reweighted data are meant."
+            )
+        if isinstance(sampler, torch_data.SubsetRandomSampler | list | range):
+            found = len(sampler)
+        elif isinstance(loader.dataset, torch_data.IterableDataset) or not isinstance(
+            sampler, _WHOLE_SAMPLERS
+        ):
+            found = _counted_by_itself(loader, sampler)
+        elif loader.batch_sampler is not None:
+            found = len(loader.dataset)  # type: ignore[arg-type]
+    if not (given or found):
+        raise SettingError(
+            "The size of the training set cannot be read from this loader: pass Sampler(num_data=N)."
+        )
+    return given or found or 0
+
+
+def _counted_by_itself(loader: DataLoader, sampler: Any) -> int | None:
+    """A sized stream or a custom sampler counts only if it yields single data and is not one rank's share."""
+    if loader.batch_sampler is None or not hasattr(loader.dataset, "__len__"):
+        return None
+    if isinstance(loader.dataset, torch_data.IterableDataset):
+        return None if torch.distributed.is_initialized() else len(loader.dataset)
+    return (
+        len(loader.dataset) if hasattr(sampler, "__len__") and len(sampler) == len(loader.dataset) else None
+    )
+
+
+def index_sampler(loader: DataLoader) -> Any:
+    """The sampler that really picks the rows, inside any batch sampler or Lightning's DDP wrapper."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+
+
+def is_unshuffled(loader: Any) -> bool:
+    if not isinstance(loader, DataLoader):
+        return False
+    sampler = index_sampler(loader)
+    return isinstance(sampler, torch_data.SequentialSampler) or getattr(sampler, "shuffle", True) is False
+
+
+def tensors_of(loader: Any) -> list[torch.Tensor] | None:
+    """The tensors behind a plain DataLoader of a TensorDataset, or of a Subset of one."""
+    if (
+        type(loader) is not DataLoader
+        or not loader.batch_size
+        or loader.collate_fn is not torch_data.default_collate
+    ):
+        return None
+    if type(loader.sampler) not in _WHOLE_SAMPLERS:
+        return None
+    dataset, subsets = loader.dataset, []
+    while type(dataset) is torch_data.Subset:
+        subsets.append(torch.as_tensor(dataset.indices))
+        dataset = dataset.dataset
+    if type(dataset) is not torch_data.TensorDataset:
+        return None
+    tensors = list(dataset.tensors)
+    for rows in reversed(subsets):
+        tensors = [tensor[rows] for tensor in tensors]
+    return tensors
+
+
+def as_split(loader: Any) -> Split | None:
+    if isinstance(loader, Batches):
+        return loader.split
+    tensors = tensors_of(loader)
+    return Split(*tensors) if tensors and len(tensors) == 2 else None  # type: ignore[arg-type]
+
+
+def fingerprint(loader: Any) -> str | None:
+    if isinstance(loader, Batches):
+        return loader.split.fingerprint()
+    return checksum(*tensors) if (tensors := tensors_of(loader)) else None
+
+
+def held_out(trainer: Any, train: Split | None) -> dict[str, Any]:
+    """Batches to score, in a fixed order and never divided among ranks."""
+    batches: dict[str, Any] = {}
+    source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    if isinstance(trainer.datamodule, TensorData):
+        batches = {
+            name: split.chunks() for name, split in trainer.datamodule.splits.items() if name != "train"
+        }
+    elif source.is_defined() and isinstance(loader := source.dataloader(), DataLoader):
+        batches["val"] = split.chunks() if (split := as_split(loader)) else _in_order(loader)
+    if train and "val" in batches:
+        batches["train"] = train.take(
+            shuffled_rows(len(train))[:TRAIN_SCORED].to(train.targets.device)
+        ).chunks()
+    return batches
+
+
+def _in_order(loader: DataLoader) -> DataLoader:
+    if isinstance(loader.dataset, torch_data.IterableDataset):
+        return loader
+    sampler = index_sampler(loader)
+    rows = sorted(sampler.indices) if isinstance(sampler, torch_data.SubsetRandomSampler) else None
+    return DataLoader(
+        loader.dataset,
+        loader.batch_size,
+        sampler=rows,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+    )

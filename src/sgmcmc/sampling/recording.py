@@ -1,0 +1,91 @@
+"""A run's side of the store: what goes into the manifest, and into each shard."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+from sgmcmc import __version__, store
+from sgmcmc.errors import SettingError, StoreError
+from sgmcmc.functional import Tensors
+from sgmcmc.models.bayesian import BayesianModule
+from sgmcmc.sampling.run import Run, refuse_changes
+
+
+def open_store(run: Run, directory: Path, run_id: str | None, restart: bool) -> store.Writer:
+    """Start a store, or go on with the one named `run_id`, and send the chain's draws to it.
+
+    `restart` takes over a folder whose run was killed before its first checkpoint.
+    """
+    weights, buffers = run.weights, run.weights.buffers()
+    example = {
+        name: tensor[None].cpu() for name, tensor in (weights.views(weights.position) | buffers).items()
+    }
+    planned = {
+        "version": __version__,
+        "steps": run.plan.steps,
+        "draws": len(run.plan.kept),
+        "quantities": [*_quantities(run, example), *run.chain.potential.quantities()],
+    }
+    needed, free = (
+        disk_needed(run) * (1 - run.chain.draws / len(run.plan.kept)),
+        shutil.disk_usage(directory).free,
+    )
+    if needed > free:
+        raise StoreError(
+            f"The samples need {needed / 1e9:.1f} GB and {directory} has {free / 1e9:.1f}: keep fewer."
+        )
+    if not run_id and not (restart and (directory / "samples" / "manifest.json").exists()):
+        store.create(
+            directory, {"target": run.identity, "chains": len(weights.position), **planned}, weights.fixed()
+        )
+    writer = store.Writer(directory)
+    if run_id not in (None, writer.manifest["id"]) or writer.count < run.chain.draws:
+        raise StoreError(f"The checkpoint's samples are not in {directory}: give the folder of its own run.")
+    refuse_changes(writer.manifest["target"], run.identity)
+    if writer.count > run.chain.draws:
+        stored = writer.column("draw/step").tolist()
+        if stored != [step + 1 for step in run.plan.kept[: len(stored)]]:
+            raise SettingError(
+                f"This run has draws from a plan of {writer.manifest['steps']} steps: ask for as many."
+            )
+    writer.update_manifest(**planned)
+    writer.unpack = partial(_unpack, run, writer.fixed(buffers.__contains__))
+    run.chain.on_draw = writer.append
+    return writer
+
+
+def disk_needed(run: Run) -> int:
+    draw = run.weights.position.nbytes + sum(buffer.nbytes for buffer in run.weights.buffers().values())
+    return len(run.plan.kept) * draw
+
+
+def _quantities(run: Run, draws: Tensors) -> Tensors:
+    if not isinstance(run.module, BayesianModule):
+        return {}
+    shape = next(iter(draws.values())).shape[:2]
+    frozen = {name: p for name, p in run.module.named_parameters() if run.small and not p.requires_grad}
+    return run.module.quantities(
+        {name: p.cpu().expand(*shape, *p.shape) for name, p in frozen.items()} | draws
+    )
+
+
+def _unpack(run: Run, initial_buffers: Tensors, draws: Tensors) -> Tensors:
+    parameters = run.weights.views(draws.pop("position"))
+    step, step_size, temperature, cycle = draws.pop("facts").T
+    buffers = {name: draws.pop(f"buffer/{name}") for name in initial_buffers}
+    groups: dict[str, Tensors] = {
+        "parameter": parameters,
+        "buffer": {
+            name: buffer for name, buffer in buffers.items() if (buffer != initial_buffers[name]).any()
+        },
+        "quantity": _quantities(run, parameters | buffers),
+        "draw": {
+            "step": step.long(),
+            "step_size": step_size,
+            "temperature": temperature,
+            "cycle": cycle.long(),
+        },
+    }
+    return draws | {
+        f"{kind}/{name}": tensor for kind, group in groups.items() for name, tensor in group.items()
+    }

@@ -1,0 +1,206 @@
+"""One run: settings made into a plan and a chain, new or resumed."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from sgmcmc.data.tensors import BatchOrder, Split, checksum
+from sgmcmc.errors import SettingError
+from sgmcmc.functional import moved_to
+from sgmcmc.kernels import CorrectedKernel
+from sgmcmc.models.bayesian import BayesianModule
+from sgmcmc.priors import GaussianGamma
+from sgmcmc.sampling.chain import Chain
+from sgmcmc.sampling.mass import DENSE_LIMIT, given_root
+from sgmcmc.sampling.plan import Plan
+from sgmcmc.sampling.potential import Potential, choose_prior
+from sgmcmc.sampling.settings import Settings, Workload
+from sgmcmc.sampling.target import ResidentTarget
+from sgmcmc.sampling.warm_up import LEAST_STEPS, LearnAnchor, LearnMass, LearnNoise, discount_noise
+from sgmcmc.sampling.weights import Weights, random_layers
+from sgmcmc.schedules import Constant, Cyclical
+
+SMALL = 200  # Up to this many parameters, each is reported by name.
+METROPOLIS_LIMIT = 1000
+
+
+class Run:
+    """`data` is the training set if it is resident. `saved` is an earlier `state_dict`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        module: nn.Module,
+        workload: Workload,
+        data: Split | None,
+        seed: int,
+        saved: Any,
+    ) -> None:
+        self.settings, self.module, self.workload, self.seed = settings, module, workload, seed
+        self.prior, self.prior_text = choose_prior(module, settings.prior)
+        self.likelihood = module.likelihood if isinstance(module, BayesianModule) else settings.likelihood
+        self.weights = Weights(module, settings.chains or 1)
+        self.small = self.weights.size <= SMALL
+        if saved:
+            refuse_changes(saved["method"], self._method())
+        potential = Potential(self.weights, self.prior, workload.num_data)
+        self.plan = self._plan(saved)
+        self.chain = Chain(self.weights, potential, settings.kernel, self.plan, settings.temperature, seed)
+        self.target = self._target(data)
+        self.chance = random_layers(module) + ["augmentation"] * workload.augmented
+        self._check()
+        self._equip()
+        if saved:
+            self._load(saved)
+        else:
+            if self.starts_apart:
+                self.weights.reinitialise(seed)
+            self._start_kernel()
+        self.weights.bind()
+
+    @property
+    def starts_apart(self) -> bool:
+        """Chains start from fresh initialisations, unless the module's weights are trained ones."""
+        frozen = any(not parameter.requires_grad for parameter in self.module.parameters())
+        trained = frozen or getattr(self.prior, "mean", 0) == "initial" or self.settings.same_start
+        return len(self.weights.position) > 1 and not trained
+
+    @property
+    def gradients(self) -> int:
+        return self.target.gradients if self.target else self.chain.step
+
+    def state_dict(self) -> dict[str, Any]:
+        target = self.target and {
+            name: getattr(self.target, name) for name in ("batches", "gradients", "anchor")
+        }
+        return {
+            "seed": self.seed,
+            "method": self._method(),
+            "identity": self.identity,
+            "plan": {"burn_in": self.plan.burn_in, "segments": self.plan.segments},
+            "chain": self.chain.state_dict(),
+            "target": target,
+        }
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        self.chain.load_state_dict(moved_to(self.module, saved["chain"]))
+        for name, value in moved_to(self.module, saved["target"] or {}).items():
+            setattr(self.target, name, value)
+        refuse_changes(saved["identity"], self.identity)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What fixes the target distribution. Runs are pooled or resumed only where it agrees."""
+        mean = self.chain.potential.mean
+        return {
+            "temperature": float(self.settings.temperature),
+            "num_data": self.workload.num_data,
+            "prior": self.prior_text,
+            "prior mean": None if mean is None else checksum(mean),
+            "likelihood": repr(self.module.likelihood) if isinstance(self.module, BayesianModule) else None,
+            "density": getattr(self.module, "density_name", None),
+            "parameters": {name: list(p.shape) for name, p in self.weights.parameters.items()},
+            "frozen weights": checksum(*(p for p in self.module.parameters() if not p.requires_grad)),
+            "data": self.workload.fingerprint,
+        }
+
+    def _method(self) -> dict[str, Any]:
+        """What the plan and the state are built on. The kernel's numbers may change on resuming."""
+        settings = self.settings
+        return {
+            "kernel": type(settings.kernel).__name__,
+            "schedule": repr(settings.schedule or Constant()),
+            "burn_in": settings.burn_in,
+            "chains": len(self.weights.position),
+            "parameters": list(self.weights.parameters),
+            "mass": settings.mass if isinstance(settings.mass, str | None) else "given",
+            "control_variates": bool(settings.control_variates),
+            "noise_estimate": settings.kernel.noise_estimate,
+            "seed": self.seed,
+        }
+
+    def _plan(self, saved: Any) -> Plan:
+        settings, steps = self.settings, self.workload.steps
+        schedule = settings.schedule or Constant()
+        if saved:
+            return Plan(schedule, **saved["plan"]).extended(steps, settings.samples)
+        usual = 200 if self.small else 24 if isinstance(schedule, Cyclical) else 40
+        return Plan.new(
+            schedule, steps, settings.burn_in, settings.samples, usual if settings.temperature else None
+        )
+
+    def _target(self, data: Split | None) -> ResidentTarget | None:
+        if data is None:
+            return None
+        assert isinstance(self.module, BayesianModule) and self.workload.batch_size
+        # Reshuffled batches cancel each other's noise over a pass, which these methods do not allow for.
+        independent = isinstance(self.settings.kernel, CorrectedKernel) or bool(
+            self.settings.kernel.noise_estimate
+        )
+        order = BatchOrder(
+            len(data), self.workload.batch_size, self.seed, len(self.weights.position), independent
+        )
+        order.device = self.weights.position.device
+        return ResidentTarget(self.module, self.weights, data.to(order.device), order)
+
+    def _check(self) -> None:
+        settings, size = self.settings, self.weights.size
+        name = type(settings.kernel).__name__
+        corrected = isinstance(settings.kernel, CorrectedKernel)
+        if self.chance and (corrected or settings.control_variates):
+            raise SettingError(
+                f"{name if corrected else 'control_variates'} needs an exact U, and with {' and '.join(self.chance)} "
+                "there is none. Use sghmc or csghmc, without control variates."
+            )
+        if name == "Metropolis" and size > METROPOLIS_LIMIT:
+            raise SettingError(
+                f"Metropolis cannot explore {size:,} parameters (its limit is {METROPOLIS_LIMIT:,}). Use sghmc."
+            )
+        if isinstance(settings.mass, str) and settings.mass == "dense" and size > DENSE_LIMIT:
+            raise SettingError(
+                f"A dense mass is for at most {DENSE_LIMIT:,} parameters, not {size:,}. Use 'diagonal'."
+            )
+        if corrected and not all(map(self.plan.has_noise, [0, self.plan.warm_up // 2])):
+            raise SettingError(
+                f"{name} has no noiseless phase: set the schedule's exploration and warm_start to 0."
+            )
+
+    def _equip(self) -> None:
+        settings, chain, target = self.settings, self.chain, self.target
+        epoch = self.workload.steps_per_epoch
+        if isinstance(self.prior, GaussianGamma):
+            chain.add_gibbs_step(self.prior, partial(chain.potential.gibbs, chain.position), epoch)
+        if isinstance(noise_prior := getattr(self.likelihood, "sigma", None), GaussianGamma):
+            assert target
+            chain.add_gibbs_step(noise_prior, target.redraw_noise_level, epoch)
+        if isinstance(settings.mass, str):
+            chain.warm_ups.append(LearnMass(settings.mass))
+        if target and settings.control_variates:
+            chain.warm_ups.append(LearnAnchor(target))
+        if target and settings.kernel.noise_estimate == "fisher":
+            chain.warm_ups.append(LearnNoise(target))
+        if (chain.warm_ups or getattr(settings.kernel, "adapts", False)) and self.plan.warm_up < LEAST_STEPS:
+            raise SettingError(
+                f"This sampler learns its settings in burn-in, which has {self.plan.warm_up} steps and "
+                f"needs {LEAST_STEPS}: run longer or raise burn_in."
+            )
+
+    def _start_kernel(self) -> None:
+        mass, estimate = self.settings.mass, self.settings.kernel.noise_estimate
+        if not isinstance(mass, str | None):
+            self.chain.set_mass(*given_root(mass, self.weights))
+        if estimate and not isinstance(estimate, str):
+            if isinstance(mass, str):
+                raise SettingError("A given noise_estimate does not go with a learned mass: use 'fisher'.")
+            discount_noise(self.chain, torch.full_like(self.weights.position, estimate))
+
+
+def refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
+    for name, value in before.items():
+        if now[name] != value:
+            raise SettingError(
+                f"Cannot resume with a different {name}: the run has {value}, and now it is {now[name]}. "
+                "Restore it, or start a new run."
+            )

@@ -1,0 +1,84 @@
+"""What the user asks of a run, and what a gradient source finds out about its data."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sgmcmc.errors import SettingError, check_choice, check_count, check_number
+from sgmcmc.kernels import SGD, CorrectedKernel, Kernel
+from sgmcmc.likelihoods import Likelihood
+from sgmcmc.priors import Prior
+from sgmcmc.schedules import Schedule
+
+LEARNED_MASSES = ("tensor", "diagonal", "dense")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `Sampler`, which documents them."""
+
+    kernel: Kernel
+    schedule: Schedule | None
+    temperature: float
+    burn_in: float | None
+    samples: int | None
+    chains: int | None
+    same_start: bool
+    mass: Any
+    control_variates: bool | None
+    prior: Prior | None
+    likelihood: Likelihood | None
+    num_data: int | None
+    parameters: Sequence[str] | None
+    directory: str | os.PathLike[str] | None
+    seed: int | None
+    checkpoint_seconds: float
+
+    def __post_init__(self) -> None:
+        kinds = {"kernel": Kernel, "schedule": Schedule, "prior": Prior, "likelihood": Likelihood}
+        for name, kind in kinds.items():
+            if not isinstance(getattr(self, name), kind | None):  # type: ignore[operator]
+                raise SettingError(
+                    f"{name} must be an instance of a {name.title()}, not {getattr(self, name)!r}."
+                )
+        for name, least in [("samples", 1), ("chains", 1), ("num_data", 1), ("seed", 0)]:
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least)
+        check_number("temperature", self.temperature, least=0)
+        check_number("checkpoint_seconds", self.checkpoint_seconds, least=0)
+        check_choice("control_variates", self.control_variates, [True, False, None])
+        if self.burn_in is not None:
+            check_number("burn_in, a fraction of the run,", self.burn_in, least=0, below=1)
+        if isinstance(self.mass, str):
+            check_choice("mass", self.mass, LEARNED_MASSES)
+        if isinstance(self.kernel, SGD) and self.temperature:
+            raise SettingError(
+                f"SGD is an optimiser, at temperature 0. For {self.temperature}, use sgld or sghmc."
+            )
+        if isinstance(self.kernel, CorrectedKernel) and not self.temperature:
+            raise SettingError(
+                f"{type(self.kernel).__name__} needs a temperature above 0. To optimise, use sgd."
+            )
+
+    @property
+    def needs_resident_data(self) -> str | None:
+        """The setting, if any, that takes more than one gradient a step."""
+        needs = {
+            type(self.kernel).__name__: isinstance(self.kernel, CorrectedKernel),
+            f"chains={self.chains}": (self.chains or 1) > 1,
+            "control_variates": bool(self.control_variates),
+            "noise_estimate='fisher'": self.kernel.noise_estimate == "fisher",
+        }
+        return next((name for name, needed in needs.items() if needed), None)
+
+
+@dataclass
+class Workload:
+    num_data: int
+    batch_size: int | None
+    steps_per_epoch: int
+    steps: int
+    fingerprint: str | None = None
+    augmented: bool = False
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,102 @@
+"""What a finished run says about its samples: each parameter, the diagnostics and the verdict."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgmcmc.posterior.diagnostics import Verdict, convergence, dispersion
+from sgmcmc.posterior.posterior import Posterior
+from sgmcmc.sampling.readings import means
+from sgmcmc.sampling.run import Run
+
+DISPERSION_WORK = 2e10  # Draws × data × parameters that the exact gradients may cost.
+
+
+def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, Any]:
+    """`trace` is [draw × chain, datum]: held-out NLLs, which stand in for a network's weights."""
+    verdict, temperature = Verdict(), run.settings.temperature
+    diagnostics = means(run.chain.readings.overall)
+    for name in diagnostics.keys() & {"kinetic", "configurational"}:
+        diagnostics[f"{name}_temperature"] = diagnostics.pop(name)
+    parameters: dict[str, dict[str, float]] = {}
+    spread_known = False
+    if run.small:
+        names, values = _named_scalars(run, posterior)
+        flat = values.flatten(0, 1)
+        columns = {"mean": flat.mean(0), "sd": flat.std(0) if len(flat) > 1 else flat[0] * math.nan}
+        if temperature:
+            r_hat, ess = convergence(values)
+            columns |= {"r_hat": torch.tensor(r_hat), "ess": torch.tensor(ess)}
+            worst = int(np.argmax(r_hat))
+            diagnostics |= {"r_hat": float(r_hat[worst]), "ess": float(ess.min())}
+            verdict.judge_mixing(r_hat[worst], names[worst], posterior.num_chains)
+            if spread := _dispersion(run, posterior, flat):
+                columns["dispersion"], diagnostics["configurational_temperature"] = spread
+                verdict.judge_spread(dict(zip(names, spread[0].tolist(), strict=True)))
+                spread_known = True
+        parameters = {
+            name: {key: column[i].item() for key, column in columns.items()} for i, name in enumerate(names)
+        }
+    elif temperature and trace is not None:
+        r_hat, ess = convergence(trace.unflatten(0, (posterior.num_draws, -1)).transpose(0, 1))
+        r_hat, ess = (
+            values[~np.isnan(values)] if np.isfinite(values).any() else values for values in (r_hat, ess)
+        )
+        diagnostics |= {"r_hat": float(np.median(r_hat)), "ess": float(np.median(ess))}
+        verdict.judge_mixing(diagnostics["r_hat"], "held-out predictions", posterior.num_chains)
+    elif temperature:
+        verdict.advice.append("Convergence was not checked: that needs validation data and a likelihood.")
+    if temperature and not spread_known and "kinetic_temperature" in diagnostics:
+        verdict.judge_heat(diagnostics["kinetic_temperature"] / temperature)
+    if diagnostics.get("acceptance", 1) < 0.02:
+        verdict.warnings.append(
+            "Almost no proposal was accepted: lower the step size, or leave it to be adapted."
+        )
+    if caveat := temperature and run.settings.kernel.caveat:
+        verdict.warnings.append(caveat)
+    label = (
+        "unreliable" if verdict.warnings else "no problem found" if temperature else "optimised, not sampled"
+    )
+    return {"parameters": parameters, "diagnostics": diagnostics, "verdict": label, **vars(verdict)}
+
+
+def _named_scalars(run: Run, posterior: Posterior) -> tuple[list[str], Tensor]:
+    """The module's own quantities if they are as many as its parameters; else those and the raw tensors."""
+    tensors = {
+        name: posterior.draws(name) for name in posterior.quantities if not name.startswith("precision/")
+    }
+    if sum(tensor[0, 0].numel() for tensor in tensors.values()) < run.weights.size:
+        raw = [name for name in posterior.names if name != "likelihood.log_sigma"]
+        tensors = {name.removeprefix("network."): posterior.draws(name) for name in raw} | tensors
+    names = [
+        f"{name}[{','.join(map(str, index))}]" if tensor[0, 0].numel() > 1 else name
+        for name, tensor in tensors.items()
+        for index in np.ndindex(tensor.shape[2:])
+    ]
+    return names, _side_by_side(list(tensors.values()))
+
+
+def _side_by_side(draws: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(*tensor.shape[:2], -1).double() for tensor in draws], 2)
+
+
+def _dispersion(run: Run, posterior: Posterior, quantities: Tensor) -> tuple[Tensor, float] | None:
+    """None where the exact ∇U at the draws is not to be had."""
+    size, live = run.weights.size, run.weights.position
+    if not run.target or run.chain.gibbs_steps or run.chance or len(quantities) < 10 * size:
+        return None
+    count = min(
+        len(quantities), 20_000, max(20 * size, int(DISPERSION_WORK / (run.workload.num_data * size)))
+    )
+    rows = torch.linspace(0, len(quantities) - 1, count, dtype=torch.float64).long()
+    positions = _side_by_side([posterior.draws(name) for name in posterior.names]).flatten(0, 1)[rows]
+    spent = run.target.gradients
+    groups = positions.to(live).split(max(64, 2**18 // run.workload.num_data))
+    gradients = torch.cat(
+        [run.chain.potential.gradient(group, run.target.full(group)[1]) for group in groups]
+    )
+    run.target.gradients = spent  # Checking the samples is no part of drawing them.
+    return dispersion(positions, gradients.cpu(), quantities[rows], run.settings.temperature)

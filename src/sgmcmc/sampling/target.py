@@ -1,0 +1,94 @@
+"""Losses and gradients of a BayesianModule on data that are resident on its device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgmcmc.data.tensors import BatchOrder, Split
+from sgmcmc.functional import eval_mode, evaluating
+from sgmcmc.likelihoods import Normal
+from sgmcmc.models.bayesian import BayesianModule
+from sgmcmc.priors import GaussianGamma
+from sgmcmc.sampling.gradients import Gradients
+from sgmcmc.sampling.potential import own_log_prior
+from sgmcmc.sampling.weights import Weights
+
+
+class ResidentTarget:
+    """Losses are means over data, less the module's own log prior / N. `gradients` counts minibatches' worth."""
+
+    def __init__(self, module: BayesianModule, weights: Weights, data: Split, order: BatchOrder) -> None:
+        self.module, self.weights, self.data, self.order = module, weights, data, order
+        log_prior, num_data = own_log_prior(module), len(data)
+
+        def loss(inputs: Tensor, targets: Tensor) -> Tensor:
+            value, prior = module.loss(inputs, targets), log_prior()
+            return value if prior is None else value - prior / num_data
+
+        self._gradients = Gradients(weights, loss)
+        self._full_batch = order.batch_size == len(data) and not data.augment
+        self._chunks = data.chunks()
+        self.batches = self.gradients = 0
+        self.anchor: tuple[Tensor, Tensor] | None = None
+
+    def minibatch(self, position: Tensor) -> tuple[Tensor, ...]:
+        """Each chain's loss and gradient on its next batch, with the control variate if there is an anchor."""
+        self.batches += 1
+        self.gradients += len(position)
+        if self._full_batch:
+            return self._gradients(position, self.data.inputs, self.data.targets, shared=True)
+        rows = self.order[self.batches - 1]
+        if self.anchor is None:
+            return self._on_rows(position, rows)
+        self.gradients += len(position)
+        anchor, exact = self.anchor
+        losses, gradients = self._on_rows(torch.cat([position, anchor]), torch.cat([rows, rows]))
+        here, there = gradients.chunk(2)
+        return losses[: len(position)], (here - there).add_(exact)
+
+    def full(self, position: Tensor, differentiate: bool = True) -> tuple[Tensor, ...]:
+        """The loss, in float64, and its gradient on all the data. `position` may have any number of rows."""
+        self.gradients += differentiate * len(position) * self.order.per_pass
+        totals: list[Tensor] = []
+        with eval_mode(self.module):
+            for inputs, targets in self._chunks:
+                loss, *gradient = self._gradients(position, inputs, targets, True, differentiate)
+                parts = [part * (len(targets) / len(self.data)) for part in (loss.double(), *gradient)]
+                totals = (
+                    [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
+                )
+        return tuple(totals)
+
+    def set_anchor(self, anchor: Tensor) -> None:
+        """Use control variates around this point, one row for each chain."""
+        if not self._full_batch:
+            self.anchor = anchor.clone(), self.full(anchor)[1]
+
+    def gradient_variance(self, position: Tensor, batches: int = 200) -> Tensor:
+        """Of each coordinate over minibatches: the centred empirical Fisher's diagonal / batch size."""
+        first = self.minibatch(position)[1]
+        total, squares = torch.zeros_like(first), torch.zeros_like(first)
+        for _ in range(batches - 1):
+            difference = self.minibatch(position)[1] - first
+            total += difference
+            squares += difference.square()
+        return (squares - total.square() / batches) / (batches - 1)
+
+    def redraw_noise_level(self, temperature: float, random: np.random.Generator) -> None:
+        """The Gibbs step of a Normal likelihood's precision."""
+        likelihood = self.module.likelihood
+        assert isinstance(likelihood, Normal) and isinstance(likelihood.sigma, GaussianGamma)
+        with evaluating(self.module):
+            for chain in range(len(self.weights.position)):
+                self.weights.bind(chain)
+                squares = sum(
+                    likelihood.residuals(self.module(x), y).square().sum().item() for x, y in self._chunks
+                )
+                precision = likelihood.sigma.redraw(
+                    self.data.targets.numel(), np.array(squares), temperature, random
+                )
+                likelihood.log_sigma.fill_(-np.log(precision) / 2)
+
+    def _on_rows(self, position: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+        inputs, targets = self.data.training_batch(rows.flatten())
+        return self._gradients(position, inputs.unflatten(0, rows.shape), targets.unflatten(0, rows.shape))

@@ -1,0 +1,32 @@
+"""Tables for the terminal. Users' text in them stays text."""
+
+import math
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+METRIC_NAMES = {"accuracy": "accuracy", "rmse": "RMSE", "nll": "NLL", "ece": "calibration error"}
+
+
+def plain_console(quiet: bool = False) -> Console:
+    console = Console(markup=False, highlight=False, emoji=False, quiet=quiet)
+    if not console.is_terminal:
+        console.width = 200  # A log file has no edge to wrap at.
+    return console
+
+
+def number(value: object) -> str:
+    if isinstance(value, float):
+        return "–" if math.isnan(value) else f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:#.4g}"
+    return "–" if value is None else str(value)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, title in enumerate(header):
+        grid.add_column(title, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*map(number, row))
+    return grid
