@@ -8,6 +8,7 @@ burn_in: null  # a fraction of the run
 same_start: null
 mass: null  # tensor, diagonal or dense
 control_variates: null
+compile: null
 parameters: null  # name patterns, such as ["head.*"]
 num_data: null
 checkpoint_seconds: 60

@@ -79,6 +79,13 @@ class BatchOrder:
             self._group, self._order = group, torch.from_numpy(self._shuffle(group)).to(self.device)
         return self._order[index]
 
+    def span(self, number: int, count: int) -> Tensor:
+        """[count, chains, batch_size], from this batch on."""
+        first, index = self[number], number % (self.per_pass * self._passes)
+        if index + count > len(self._order):
+            return torch.stack([first, *(self[number + offset] for offset in range(1, count))])
+        return self._order[index : index + count]
+
     def _shuffle(self, group: int) -> np.ndarray:
         random = numpy_generator(self.seed, "batches", group)
         if self.independent:
@@ -89,7 +96,7 @@ class BatchOrder:
         random.permuted(order, axis=2, out=order)
         order = np.concatenate([order, order[..., : -self.rows % self.batch_size]], axis=2)
         order = order.reshape(self._passes, self.chains, self.per_pass, self.batch_size)
-        return order.swapaxes(1, 2).reshape(-1, self.chains, self.batch_size)
+        return np.ascontiguousarray(order.swapaxes(1, 2)).reshape(-1, self.chains, self.batch_size)
 
 
 class Batches:

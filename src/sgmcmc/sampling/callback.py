@@ -46,6 +46,7 @@ class Sampler(Callback):
         chains: Chains run side by side. All but the first are initialised afresh, unless `same_start`.
         mass: "tensor", "diagonal" or "dense" to learn one in burn-in; or the mass itself.
         control_variates: Subtract the minibatch noise at a point found in burn-in.
+        compile: Compile whole steps on resident data. By default where it pays: long runs with no convolution.
         prior: For a module that has none of its own. A standard normal by default.
         likelihood: Lets the run score a module that is no BayesianModule, on batches (input, target).
         num_data: N, where the loader cannot tell.
@@ -68,6 +69,7 @@ class Sampler(Callback):
         same_start: bool | None = None,
         mass: Any = None,
         control_variates: bool | None = None,
+        compile: bool | None = None,
         prior: Prior | None = None,
         likelihood: Likelihood | None = None,
         num_data: int | None = None,
@@ -87,6 +89,7 @@ class Sampler(Callback):
             same_start=bool(same_start),
             mass=mass,
             control_variates=control_variates,
+            compile=compile,
             prior=prior,
             likelihood=likelihood,
             num_data=num_data,
@@ -149,8 +152,8 @@ class Sampler(Callback):
         workload = source.workload()
         run = Run(settings, pl_module, workload, source.data, trainer.strategy.broadcast(seed), saved)
         self._cleanup.callback(run.weights.release)
-        run.chain.readings.every = max(trainer.log_every_n_steps or 50, run.plan.steps // 1000)
-        source.set_validation_interval(workload)
+        run.chain.readings.every = max(trainer.log_every_n_steps or 50, run.plan.horizon // 500)
+        source.set_validation_interval(workload, run.plan.horizon)
         source.attach(run)
         self.directory = Path(trainer.strategy.broadcast(str(self._choose_directory(trainer))))
         if trainer.is_global_zero:

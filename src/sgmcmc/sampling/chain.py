@@ -50,10 +50,13 @@ class Chain:
         self.tuning: dict[str, Any] = {}
         self.gibbs_steps: list[tuple[int, Callable[[float, np.random.Generator], None]]] = []
         self.on_draw: Callable[[int, Tensors], None] = lambda index, draw: None
-        self._noise = Noise(self.position, seed)
-        self._zero = self.position.new_zeros(())
-        self._hot, self._silence = self._zero + temperature, self._zero.expand_as(self.position)
-        self._ahead: tuple[int, float, tuple[Tensor, ...]] = (-1, 0.0, ())
+        self.noise = Noise(self.position, seed)
+        self.temperatures = (
+            self.position.new_zeros(()),
+            self.position.new_tensor(temperature),
+        )  # Noise off, on.
+        self._silence = self.temperatures[0].expand_as(self.position)
+        self._ahead = (-1, 0.0, self._silence)
         self._random, self._seeds = torch.Generator(self.position.device), Seeds(seed, "proposals")
 
     @property
@@ -76,7 +79,9 @@ class Chain:
         view = _KernelView(self, target)
         burn_in_left = max(0.0, 1 - self.step / max(self.plan.warm_up, 1))
         random = self._random.manual_seed(self._seeds[self.step])
-        self.kernel.transition(self.state, view, self._scheduled_step(), self._hot, random, burn_in_left)
+        self.kernel.transition(
+            self.state, view, self.step_sizes(1)[0], self.temperatures[1], random, burn_in_left
+        )
         self.readings.add_loss(view.loss)
         self.readings.add("acceptance", self.state.extra["acceptance"].mean(), self.step >= self.plan.warm_up)
         self.end_step()
@@ -87,33 +92,49 @@ class Chain:
         gradient = self.potential.gradient(self.position, loss_gradient)
         if self.warm_ups and self.step < self.plan.warm_up:
             self._observe(gradient)
-        hot, step_size = self.temperature_at(self.step) > 0, self._scheduled_step()
+        hot, step_size = self.temperature_at(self.step) > 0, self.step_sizes(1)[0]
+        if hot and self.kernel.resample_every and self.step % self.kernel.resample_every == 0:
+            sd = (step_size * self.temperature).sqrt()
+            self.state.momentum.normal_(generator=self._random.manual_seed(self._seeds[self.step])).mul_(sd)
         # Momentum lags a step size that is falling to zero, which would read as heat.
         probing = hot and self.readings.is_due(self.step + 1) and self.scale(self.step) > 0.05
         if probing:
             counts, before = self.step >= self.plan.warm_up, self.state.position.clone()
             self.readings.add("configurational", (self.position * gradient).mean(), counts)
-        if self.coordinates:
-            gradient = self.coordinates.pull_back(gradient)
-        if hot and self.kernel.resample_every and self.step % self.kernel.resample_every == 0:
-            sd = (step_size * self.temperature).sqrt()
-            self.state.momentum.normal_(generator=self._random.manual_seed(self._seeds[self.step])).mul_(sd)
-        temperature, noise = (self._hot, self._noise[self.step]) if hot else (self._zero, self._silence)
-        self.kernel.update(self.state, gradient, step_size, temperature, noise)
-        if (
-            probing
-            and (energy := self.kernel.kinetic_energy(self.state, self.state.position - before, step_size))
-            is not None
-        ):
-            self.readings.add("kinetic", energy.mean(), counts)
+        self.move(
+            gradient, step_size, self.temperatures[hot], self.noise[self.step] if hot else self._silence
+        )
+        if probing:
+            energy = self.kernel.kinetic_energy(self.state, self.state.position - before, step_size)
+            if energy is not None:
+                self.readings.add("kinetic", energy.mean(), counts)
         self.end_step()
 
-    def end_step(self) -> None:
-        """Move the clock on. On its own, this is a step in which the chain stays where it is."""
+    def move(self, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:
+        gradient = self.coordinates.pull_back(gradient) if self.coordinates else gradient
+        self.kernel.update(self.state, gradient, step_size, temperature, noise)
+
+    def follow_kernel(self) -> None:
         if self.coordinates:
-            self.coordinates.weights(self.state.position, out=self.position)
-        elif self.state.position is not self.position:  # A kernel rebound its position.
+            self.position.copy_(self.coordinates.weights(self.state.position))
+        elif self.state.position is not self.position:  # The kernel made a new tensor.
             self.state.position = self.position.copy_(self.state.position)
+
+    def plain_steps(self) -> int:
+        """How many of the next steps are nothing but `move`, with `end_step` needed only after the last."""
+        step, resample = self.step, self.kernel.resample_every
+        if not step or (self.warm_ups and step < self.plan.warm_up) or (resample and step % resample == 0):
+            return 0
+        periods = [every for every, _ in self.gibbs_steps] + ([resample] if resample else [])
+        stops = [step - step % every + every for every in periods]
+        stops += [kept + 1 for kept in self.plan.kept[self.draws : self.draws + 1]]
+        probe = step - step % self.readings.every + self.readings.every - 1
+        return min(probe, self.plan.next_switch(step), *stops) - step
+
+    def end_step(self, moved: bool = True) -> None:
+        """Move the clock on. On its own, this is a step in which the chain stays where it is."""
+        if moved:
+            self.follow_kernel()
         step, self.step = self.step, self.step + 1
         for index, (every, redraw) in enumerate(self.gibbs_steps):
             if self.step % every == 0 and self.temperature_at(step):
@@ -121,6 +142,14 @@ class Chain:
                 redraw(self.temperature, numpy_generator(self.seed, f"gibbs {index}", step))
         if self.draws < len(self.plan.kept) and step == self.plan.kept[self.draws]:
             self._keep(step)
+
+    def step_sizes(self, count: int) -> Tensor:
+        """η for the next steps."""
+        block, index = divmod(self.step, LOOKAHEAD)
+        if self._ahead[:2] != (block, self.step_size):
+            scales = self.plan.schedule.scale(block * LOOKAHEAD + np.arange(2 * LOOKAHEAD), self.plan.horizon)
+            self._ahead = block, self.step_size, torch.from_numpy(scales * self.step_size).to(self.position)
+        return self._ahead[2][index : index + count]
 
     def add_gibbs_step(
         self, prior: GaussianGamma, redraw: Callable[[float, np.random.Generator], None], epoch: int
@@ -183,17 +212,6 @@ class Chain:
     def _observe(self, gradient: Tensor) -> None:
         for warm_up in self.warm_ups:
             warm_up.observe(self, gradient)
-
-    def _scheduled_step(self) -> Tensor:
-        block, index = divmod(self.step, LOOKAHEAD)
-        if self._ahead[:2] != (block, self.step_size):
-            scales = self.plan.schedule.scale(block * LOOKAHEAD + np.arange(LOOKAHEAD), self.plan.horizon)
-            self._ahead = (
-                block,
-                self.step_size,
-                torch.from_numpy(scales * self.step_size).to(self.position).unbind(),
-            )
-        return self._ahead[2][index]
 
     def _keep(self, step: int) -> None:
         self.check(settled=True)

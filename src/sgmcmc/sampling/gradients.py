@@ -27,25 +27,44 @@ class Gradients:
         self._ways: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
 
     def __call__(
-        self,
-        position: Tensor,
-        inputs: Tensor,
-        targets: Tensor,
-        shared: bool = False,
-        differentiate: bool = True,
+        self, position: Tensor, inputs: Tensor, targets: Tensor, shared: bool, differentiate: bool
     ) -> tuple[Tensor, ...]:
         """The losses [K] and, if `differentiate`, their gradients [K, D]."""
         if self._small or (position.is_cuda and len(position) > 1):
-            buffers = self.weights.buffers()
-            if len(position) != len(self.weights.position):
-                chain = torch.arange(len(position)) % len(self.weights.position)
-                buffers = {name: buffer[chain] for name, buffer in buffers.items()}
             key = (len(position), targets.shape, shared, differentiate, self.weights.module.training)
             if key not in self._ways:
-                self._ways[key] = self._traced((position, buffers, inputs, targets), shared, differentiate)
+                self._ways[key] = self._traced(position, inputs, targets, shared, differentiate)
             if way := self._ways[key]:
-                return way(position, inputs, targets, *buffers.values())
+                return way(position, inputs, targets, *self.weights.own_buffers())
         return self._in_turn(position, inputs, targets, shared, differentiate)
+
+    def batched(
+        self, position: Tensor, inputs: Tensor, targets: Tensor, shared: bool, differentiate: bool
+    ) -> tuple[Tensor, ...]:
+        """The same, as tensor operations alone, which can be traced."""
+
+        def one(tensors: Tensors, inputs: Tensor, targets: Tensor) -> Tensor:
+            return call_with(self.weights.module, tensors, lambda: self.loss(inputs, targets))
+
+        buffers, chains = self.weights.buffers(), len(self.weights.position)
+        if len(position) != chains:
+            buffers = {name: buffer[torch.arange(len(position)) % chains] for name, buffer in buffers.items()}
+        position = position.detach().requires_grad_(differentiate)
+        with torch.enable_grad():
+            if len(position) == 1:
+                tensors = self.weights.views(position.squeeze(0)) | {
+                    name: b[0] for name, b in buffers.items()
+                }
+                losses = one(tensors, *((inputs, targets) if shared else (inputs[0], targets[0]))).unsqueeze(
+                    0
+                )
+            else:
+                axes = (0, None, None) if shared else 0
+                losses = torch.vmap(one, axes, randomness="different")(
+                    self.weights.views(position) | buffers, inputs, targets
+                )
+            gradients = torch.autograd.grad(losses.sum(), position) if differentiate else ()
+        return losses.detach(), *(gradient.contiguous() for gradient in gradients)
 
     def _in_turn(
         self, position: Tensor, inputs: Tensor, targets: Tensor, shared: bool, differentiate: bool
@@ -63,38 +82,27 @@ class Gradients:
         return (torch.stack(losses), gradient) if differentiate else (torch.stack(losses),)
 
     def _traced(
-        self, example: tuple[Tensor, Tensors, Tensor, Tensor], shared: bool, differentiate: bool
+        self, position: Tensor, inputs: Tensor, targets: Tensor, shared: bool, differentiate: bool
     ) -> Callable[..., Any] | None:
         """None for a model that cannot be batched, or whose trace does not give what it gives."""
-        position, buffers, inputs, targets = example
+        buffers = self.weights.own_buffers()
+        start = [buffer.clone() for buffer in buffers]
 
-        def one(tensors: Tensors, inputs: Tensor, targets: Tensor) -> Tensor:
-            return call_with(self.weights.module, tensors, lambda: self.loss(inputs, targets))
+        def plain(position: Tensor, inputs: Tensor, targets: Tensor, *buffers: Tensor) -> tuple[Tensor, ...]:
+            return self.batched(position, inputs, targets, shared, differentiate)
 
-        axis = None if shared else 0
-        batched = torch.vmap(one, (0, axis, axis), randomness="different")
-
-        def every(position: Tensor, inputs: Tensor, targets: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
-            position = position.detach().requires_grad_(differentiate)
-            with torch.enable_grad():
-                losses = batched(
-                    self.weights.views(position) | dict(zip(buffers, values, strict=True)), inputs, targets
-                )
-                gradients = torch.autograd.grad(losses.sum(), position) if differentiate else ()
-            return losses.detach(), *(
-                gradient.clone() if gradient._base is not None else gradient for gradient in gradients
-            )
-
-        def attempt(function: Callable[..., Any], scale: float) -> Any:
-            with preserved_randomness():
-                return function(
-                    position * scale + (1 - scale), inputs, targets, *map(torch.clone, buffers.values())
-                )
+        def attempt(function: Callable[..., Any], shift: float) -> Any:
+            try:
+                with preserved_randomness():
+                    return function(position + shift, inputs, targets, *buffers)
+            finally:
+                for buffer, value in zip(buffers, start, strict=True):
+                    buffer.copy_(value)
 
         try:
-            graph = _without_overhead(attempt(make_fx(every), 1))
+            graph = _without_overhead(attempt(make_fx(plain), 0))
             # A second point shows whether the trace has frozen something that depends on the weights.
-            torch.testing.assert_close(attempt(graph, 0.99), attempt(every, 0.99), equal_nan=True)
+            torch.testing.assert_close(attempt(graph, 0.01), attempt(plain, 0.01), equal_nan=True)
         except Exception:  # A fault of the model's own shows again when the rows take turns.
             return None
         return graph

@@ -23,10 +23,10 @@ class Coordinates:
     root: Tensor
     dense: bool
 
-    def weights(self, u: Tensor, out: Tensor | None = None) -> Tensor:
+    def weights(self, u: Tensor) -> Tensor:
         if self.dense:
-            return torch.addmm(self.centre, u, self.root.T, out=out)
-        return torch.addcmul(self.centre, u, self.root, out=out)
+            return torch.addmm(self.centre, u, self.root.T)
+        return torch.addcmul(self.centre, u, self.root)
 
     def pull_back(self, gradient: Tensor) -> Tensor:
         return gradient @ self.root if self.dense else gradient.mul_(self.root)

@@ -22,17 +22,25 @@ class Noise:
         self._helper = ThreadPoolExecutor(1) if halved and torch.get_num_threads() > 1 else None
 
     def __getitem__(self, step: int) -> Tensor:
-        chunk, row = divmod(step, self._steps)
-        if chunk != self._chunk:
-            self._chunk = chunk
-            if self._helper:  # torch draws normals on one thread only.
-                other = self._helper.submit(self._fill, 1)
-                self._fill(0)
-                other.result()
-            else:
-                for part in range(len(self._parts)):
-                    self._fill(part)
-        return self._rows[row]
+        self._draw(step // self._steps)
+        return self._rows[step % self._steps]
+
+    def span(self, step: int, count: int) -> Tensor:
+        """[count, chains, D], from this step on."""
+        if step % self._steps + count > self._steps:
+            return torch.stack([self[step + offset].clone() for offset in range(count)])
+        self._draw(step // self._steps)
+        return self._values[step % self._steps :][:count]
+
+    def _draw(self, chunk: int) -> None:
+        if chunk == self._chunk:
+            return
+        self._chunk = chunk
+        other = self._helper and self._helper.submit(self._fill, 1)  # torch draws normals on one thread only.
+        for part in range(1 if other else len(self._parts)):
+            self._fill(part)
+        if other:
+            other.result()
 
     def _fill(self, part: int) -> None:
         generator = self._generators[part].manual_seed(self._seeds[2 * self._chunk + part])

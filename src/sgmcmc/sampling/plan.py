@@ -78,6 +78,13 @@ class Plan:
         index = bisect_right(self._noisy_starts, step)
         return index > 0 and step in self._noisy[index - 1]
 
+    def next_switch(self, step: int) -> int:
+        """The first later step at which the noise goes on or off, or else the end."""
+        index = bisect_right(self._noisy_starts, step)
+        if self.has_noise(step):
+            return self._noisy[index - 1].stop
+        return self._noisy_starts[index] if index < len(self._noisy) else self.steps
+
     def phase(self, step: int) -> str:
         if step < self.burn_in:
             return "burn-in"

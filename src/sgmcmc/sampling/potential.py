@@ -57,10 +57,12 @@ class Potential:
         position = weights.position
         self.mean: Tensor | None = None
         self.precisions = position.new_zeros(len(position), len(sizes))
+        self.precision = position.new_zeros(())  # One number, or one for each weight of each chain.
         if isinstance(prior, GaussianGamma):
             self.precisions += prior.precision
+            self.precision = position.new_empty(len(position), sum(self._sizes))
         elif isinstance(prior, Gaussian):
-            self.precisions += prior.std**-2
+            self.precision += prior.std**-2
             if prior.mean == "initial":
                 self.mean = position[0, self._covered].clone()
             elif prior.mean:
@@ -110,7 +112,5 @@ class Potential:
 
     def _spread_precisions(self) -> None:
         if isinstance(self.prior, GaussianGamma):
-            columns = zip(self.precisions.T, self._sizes, strict=True)
-            self.precision = torch.cat([value.unsqueeze(1).expand(-1, size) for value, size in columns], 1)
-        else:
-            self.precision = self.precisions.new_tensor(getattr(self.prior, "std", np.inf) ** -2)
+            for part, value in zip(self.precision.split(self._sizes, 1), self.precisions.T, strict=True):
+                part.copy_(value.unsqueeze(1))

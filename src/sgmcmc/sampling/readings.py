@@ -19,12 +19,12 @@ class Readings:
     def is_due(self, steps: int) -> bool:
         return steps % self.every == 0
 
-    def add_loss(self, loss: Tensor) -> None:
+    def add_loss(self, loss: Tensor, steps: int = 1) -> None:
         if not len(self.first_loss):
             self.first_loss = loss
         self.last_loss = loss
-        self._loss_sum.add_(loss)
-        self._losses += 1
+        self._loss_sum.add_(loss, alpha=steps)
+        self._losses += steps
 
     def add(self, name: str, value: Tensor, counts: bool) -> None:
         for sums in [self.recent, self.overall][: 1 + counts]:

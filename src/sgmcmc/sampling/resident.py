@@ -10,7 +10,7 @@ from sgmcmc.data.tensors import Split
 from sgmcmc.flavours import is_a, overrides
 from sgmcmc.kernels import CorrectedKernel
 from sgmcmc.models.bayesian import BayesianModule
-from sgmcmc.sampling import loaders
+from sgmcmc.sampling import fusion, loaders
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.settings import Settings, Workload
 from sgmcmc.sampling.source import Source
@@ -102,7 +102,12 @@ class ResidentSource(Source):
         )
 
     def attach(self, run: Run) -> None:
-        self.run = run
+        self.run, wanted = run, self.settings.compile
+        assert run.target
+        if wanted is None:
+            wanted = fusion.pays(self.module, run.weights.position, run.plan.horizon)
+        fusible = wanted and not isinstance(self.settings.kernel, CorrectedKernel)
+        self.fusion = fusion.Fusion(run.chain, run.target) if fusible else None
 
     def release(self) -> None:
         trainer = self.trainer
@@ -127,7 +132,8 @@ class ResidentSource(Source):
         )
         with torch.no_grad():
             while chain.step < stop:
-                chain.advance(run.target)
+                if not (self.fusion and self.fusion.advance(stop)):
+                    chain.advance(run.target)
                 if time.perf_counter() > deadline:
                     break
         run.weights.bind()

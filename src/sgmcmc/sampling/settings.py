@@ -27,6 +27,7 @@ class Settings:
     same_start: bool
     mass: Any
     control_variates: bool | None
+    compile: bool | None
     prior: Prior | None
     likelihood: Likelihood | None
     num_data: int | None
@@ -47,7 +48,8 @@ class Settings:
                 check_count(name, getattr(self, name), least)
         check_number("temperature", self.temperature, least=0)
         check_number("checkpoint_seconds", self.checkpoint_seconds, least=0)
-        check_choice("control_variates", self.control_variates, [True, False, None])
+        for name in ("control_variates", "compile"):
+            check_choice(name, getattr(self, name), [True, False, None])
         if self.burn_in is not None:
             check_number("burn_in, a fraction of the run,", self.burn_in, least=0, below=1)
         if isinstance(self.mass, str):

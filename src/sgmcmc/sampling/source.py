@@ -28,7 +28,7 @@ class Source:
     def attach(self, run: Run) -> None:
         raise NotImplementedError
 
-    def set_validation_interval(self, workload: Workload) -> None:
+    def set_validation_interval(self, workload: Workload, horizon: int) -> None:
         """The Trainer's interval in transitions; at its default, about twenty times a run."""
         (interval, epochs), epoch = self._validation, workload.steps_per_epoch
         if isinstance(interval, int):
@@ -37,7 +37,7 @@ class Source:
             self.validate_every = max(1, int(interval * epoch))
         else:
             self.validate_every = epoch * (
-                epochs if (epochs or 1) > 1 else -(-workload.steps // (VALIDATIONS * epoch))
+                epochs if (epochs or 1) > 1 else -(-horizon // (VALIDATIONS * epoch))
             )
 
     def before_batch(self, batch: Any) -> str | None:

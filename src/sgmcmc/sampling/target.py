@@ -26,25 +26,39 @@ class ResidentTarget:
             return value if prior is None else value - prior / num_data
 
         self._gradients = Gradients(weights, loss)
-        self._full_batch = order.batch_size == len(data) and not data.augment
+        self.full_batch = order.batch_size == len(data) and not data.augment
         self._chunks = data.chunks()
         self.batches = self.gradients = 0
         self.anchor: tuple[Tensor, Tensor] | None = None
 
     def minibatch(self, position: Tensor) -> tuple[Tensor, ...]:
-        """Each chain's loss and gradient on its next batch, with the control variate if there is an anchor."""
-        self.batches += 1
-        self.gradients += len(position)
-        if self._full_batch:
-            return self._gradients(position, self.data.inputs, self.data.targets, shared=True)
-        rows = self.order[self.batches - 1]
-        if self.anchor is None:
-            return self._on_rows(position, rows)
-        self.gradients += len(position)
+        """Each chain's loss and gradient on its next batch."""
+        batch = self.gather(None if self.full_batch else self.order[self.batches])
+        self.count_batches(1)
+        return self.on_batch(position, *batch)
+
+    def gather(self, rows: Tensor | None) -> tuple[Tensor, ...]:
+        """Inputs and targets whose first axes are those of `rows`; or all the data."""
+        if rows is None:
+            return self.data.inputs, self.data.targets
+        return tuple(part.unflatten(0, rows.shape) for part in self.data.training_batch(rows.flatten()))
+
+    def count_batches(self, count: int) -> None:
+        self.batches += count
+        self.gradients += count * len(self.weights.position) * (2 if self.anchor else 1)
+
+    def on_batch(
+        self, position: Tensor, inputs: Tensor, targets: Tensor, traceable: bool = False
+    ) -> tuple[Tensor, ...]:
+        """With the control variate, if there is an anchor."""
+        gradients = self._gradients.batched if traceable else self._gradients
+        if not self.anchor:
+            return gradients(position, inputs, targets, self.full_batch, True)
         anchor, exact = self.anchor
-        losses, gradients = self._on_rows(torch.cat([position, anchor]), torch.cat([rows, rows]))
-        here, there = gradients.chunk(2)
-        return losses[: len(position)], (here - there).add_(exact)
+        both = [torch.cat(pair) for pair in [(position, anchor), (inputs, inputs), (targets, targets)]]
+        losses, gradient = gradients(both[0], both[1], both[2], False, True)
+        here, there = gradient.chunk(2)
+        return losses[: len(here)], (here - there).add_(exact)
 
     def full(self, position: Tensor, differentiate: bool = True) -> tuple[Tensor, ...]:
         """The loss, in float64, and its gradient on all the data. `position` may have any number of rows."""
@@ -61,7 +75,7 @@ class ResidentTarget:
 
     def set_anchor(self, anchor: Tensor) -> None:
         """Use control variates around this point, one row for each chain."""
-        if not self._full_batch:
+        if not self.full_batch:
             self.anchor = anchor.clone(), self.full(anchor)[1]
 
     def gradient_variance(self, position: Tensor, batches: int = 200) -> Tensor:
@@ -88,7 +102,3 @@ class ResidentTarget:
                     self.data.targets.numel(), np.array(squares), temperature, random
                 )
                 likelihood.log_sigma.fill_(-np.log(precision) / 2)
-
-    def _on_rows(self, position: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
-        inputs, targets = self.data.training_batch(rows.flatten())
-        return self._gradients(position, inputs.unflatten(0, rows.shape), targets.unflatten(0, rows.shape))

@@ -53,6 +53,10 @@ class Weights:
             name: self.module.get_buffer(name).unsqueeze(0) for name in self._buffer_names
         }
 
+    def own_buffers(self) -> list[Tensor]:
+        """The tensors of which `buffers` are views."""
+        return list(self._buffers.values()) or [self.module.get_buffer(name) for name in self._buffer_names]
+
     def fixed(self) -> Tensors:
         """Frozen parameters, and the buffers."""
         frozen = {name: p for name, p in self.module.named_parameters() if name not in self.parameters}
