@@ -5,22 +5,46 @@ The two packages hold the same code, but each Trainer accepts only its own class
 
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import getmembers, isfunction
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning
 
 PACKAGES = [pytorch_lightning, *([import_module("lightning.pytorch")] if find_spec("lightning") else [])]
+
+
+class _OfTrainersPackage:
+    """A method as the attached Trainer's package has it, or that Trainer would take it for overridden."""
+
+    def __init__(self, class_name: str, name: str) -> None:
+        self.versions = [getattr(getattr(package, class_name), name) for package in PACKAGES]
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        state = getattr(instance, "__dict__", {})
+        trainer = state.get("_trainer") or state.get("trainer")
+        return self.versions[isinstance(trainer, PACKAGES[-1].Trainer) * (len(PACKAGES) - 1)].__get__(
+            instance, owner
+        )
+
+
+def _for_both(class_name: str) -> type:
+    bases = tuple(getattr(package, class_name) for package in PACKAGES)
+    differing = {
+        name: _OfTrainersPackage(class_name, name)
+        for name, method in getmembers(bases[0], isfunction)
+        if name[0] != "_" and method.__code__ != getattr(bases[-1], name, method).__code__
+    }
+    return type(class_name, bases, {"__module__": __name__, **differing})
+
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
     from pytorch_lightning import LightningDataModule as LightningDataModule
     from pytorch_lightning import LightningModule as LightningModule
 else:
-    Callback, LightningDataModule, LightningModule = (
-        type(name, tuple(getattr(package, name) for package in PACKAGES), {"__module__": __name__})
-        for name in ("Callback", "LightningDataModule", "LightningModule")
-    )
+    Callback = pytorch_lightning.Callback  # Either Trainer takes it.
+    LightningDataModule, LightningModule = _for_both("LightningDataModule"), _for_both("LightningModule")
 
 
 def package_of(module: object) -> ModuleType | None:

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sgmcmc.errors import StoreError
-from sgmcmc.files import CHECKPOINT, read_json, write_json, write_atomically
+from sgmcmc.files import CHECKPOINT, read_json, write_atomically, write_json
 
 FORMAT = 1
 SHARD_BYTES = 2**21  # A shard is closed once it reaches this size, so a larger draw has one to itself.

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from sgmcmc.cli.config import Config
+from sgmcmc.data.tensors import TensorData
 from sgmcmc.errors import SettingError, SgmcmcError
 from sgmcmc.flavours import package_of
 from sgmcmc.store import Reader
@@ -53,6 +54,21 @@ def build_model(config: Config) -> tuple[Any, Any]:
             f"model is a {type(module).__name__}, not a LightningModule: wrap it in a BayesianModule."
         )
     return module, prior
+
+
+def build_data(config: Config) -> Any:
+    """Bundled data are read at once, and their schema is added to the config for the model."""
+    data = build(config, "data", data_dir=config["data_dir"]) if config.get("data") else None
+    if isinstance(data, TensorData):
+        data.seed = config["seed"]
+        data.setup()
+        config["schema"] = data.schema
+    return data
+
+
+def rebuild(config: Config) -> tuple[Any, Any]:
+    data = build_data(config)
+    return build_model(config)[0], data
 
 
 def load_weights(module: nn.Module, source: str) -> list[str]:

@@ -22,6 +22,7 @@ Config = dict[str, Any]
 LENGTHS = ("max_epochs", "max_steps")
 FREE_IN_SWEEP = (
     "data_dir",
+    "figure",
     "trainer.*",
     "sampler.samples",
     "sampler.checkpoint_seconds",

@@ -13,8 +13,7 @@ from pytorch_lightning.utilities import rank_zero_only
 
 from sgmcmc import files
 from sgmcmc.cli import config as configs
-from sgmcmc.cli.building import build, build_model, load_weights
-from sgmcmc.data.tensors import TensorData
+from sgmcmc.cli.building import build, build_data, build_model, load_weights
 from sgmcmc.errors import SettingError, StoreError
 from sgmcmc.flavours import package_of
 
@@ -29,11 +28,7 @@ def run(config: configs.Config, directory: Path, resuming: bool, resume_command:
                 f"{directory} already holds a run. Choose another folder, or continue it: {resume_command}"
             )
         seed_everything(seed, workers=True, verbose=False)
-        data = build(config, "data", data_dir=config["data_dir"]) if config.get("data") else None
-        if isinstance(data, TensorData):
-            data.seed = seed
-            data.setup()
-            config["schema"] = data.schema
+        data = build_data(config)
         module, prior = build_model(config)
         trained = config["init_from"] and not checkpoint.exists()
         if trained and (missing := load_weights(module, config["init_from"])):

@@ -87,9 +87,11 @@ class Sweep:
             f"\nSweep {self.directory}", table(["run", "verdict", *keys, "gradients", "seconds"], rows)
         )
         if complete and runs and (figure := files.read_config(runs[0])["figure"]):
+            from sgmcmc.cli.building import rebuild
+            from sgmcmc.cli.config import load
             from sgmcmc.report.figures import reproduce
 
-            reproduce(figure, self.directory, console)
+            reproduce(figure, self.directory, console, lambda run: rebuild(load(run, trust=False)))
 
 
 _current = Sweep([])

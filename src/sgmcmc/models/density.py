@@ -13,7 +13,7 @@ from sgmcmc.priors import Flat
 
 
 class Density(BayesianModule):
-    """Samples `log_prob(theta)`, a function of one point that need not be normalised.
+    """Samples `log_prob(theta)`, a function of one point. It need not be normalised, and its terms are summed.
 
     Chains start uniformly within `spread` of `start`. `gradient_noise` is the variance of Gaussian
     noise added to each stochastic gradient; exact gradients and the energy have none.
@@ -35,9 +35,6 @@ class Density(BayesianModule):
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(TensorDataset(torch.zeros(1), torch.zeros(1)))
-
-    def quantities(self, draws: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"theta": draws["network.theta"]}
 
 
 class Energy(Likelihood):
@@ -86,7 +83,7 @@ class CorrelatedGaussian(nn.Module):
 
     def forward(self, theta: Tensor) -> Tensor:
         shared = self.correlation / (1 + (len(theta) - 1) * self.correlation)
-        return (shared * theta.sum().square() - theta.square().sum()) / (2 * (1 - self.correlation))
+        return (shared * theta.sum() - theta) * theta / (2 * (1 - self.correlation))
 
 
 class GaussianGrid(nn.Module):

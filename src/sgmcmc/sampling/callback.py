@@ -161,6 +161,10 @@ class Sampler(Callback):
         self._run, self._saved_at, self._random_state = run, time.monotonic(), seeds.global_state()
         if saved and not saved["epoch_ended"]:
             self._restore_randomness(trainer)  # Starting the loader again has drawn from it.
+        elif saved:  # Lightning starts the validation loader, only to skip it.
+            loop, skip = trainer.fit_loop.epoch_loop.val_loop, "increment_progress_to_evaluation_end"
+            setattr(loop, skip, seeds.preserved_randomness()(getattr(loop, skip)))
+            self._cleanup.callback(delattr, loop, skip)
         self._has_checkpoint, self._saved = bool(saved), {}
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:

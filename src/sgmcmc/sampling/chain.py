@@ -1,6 +1,8 @@
 """The chains' state and clock: one transition at a time, whatever the gradient's source."""
 
+import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -56,6 +58,9 @@ class Chain:
             self.position.new_tensor(temperature),
         )  # Noise off, on.
         self._silence = self.temperatures[0].expand_as(self.position)
+        self._scales = lru_cache(2)(
+            lambda block: plan.schedule.scale(block * LOOKAHEAD + np.arange(2 * LOOKAHEAD), plan.horizon)
+        )
         self._ahead = (-1, 0.0, self._silence)
         self._random, self._seeds = torch.Generator(self.position.device), Seeds(seed, "proposals")
 
@@ -64,7 +69,7 @@ class Chain:
         return self.step >= self.plan.steps
 
     def scale(self, step: int) -> float:
-        return self.plan.schedule.scale(np.array([step]), self.plan.horizon).item()
+        return self._scales(step // LOOKAHEAD).item(step % LOOKAHEAD)
 
     def temperature_at(self, step: int) -> float:
         return self.temperature if self.plan.has_noise(step) else 0.0
@@ -147,8 +152,11 @@ class Chain:
         """η for the next steps."""
         block, index = divmod(self.step, LOOKAHEAD)
         if self._ahead[:2] != (block, self.step_size):
-            scales = self.plan.schedule.scale(block * LOOKAHEAD + np.arange(2 * LOOKAHEAD), self.plan.horizon)
-            self._ahead = block, self.step_size, torch.from_numpy(scales * self.step_size).to(self.position)
+            self._ahead = (
+                block,
+                self.step_size,
+                torch.from_numpy(self._scales(block) * self.step_size).to(self.position),
+            )
         return self._ahead[2][index : index + count]
 
     def add_gibbs_step(
@@ -162,11 +170,8 @@ class Chain:
 
     def check(self, settled: bool = False) -> None:
         """Raise if the chain has diverged. Once `settled`, a loss far above the first one counts too."""
-        tensors = [
-            self.position,
-            *(b for b in self.weights.buffers().values() if settled and b.is_floating_point()),
-        ]
-        if not self.position.norm().isfinite() or any(tensor.isnan().any() for tensor in tensors[1:]):
+        buffers = self.weights.own_buffers() if settled else []
+        if not math.isfinite(self.position.norm().item()) or any(buffer.isnan().any() for buffer in buffers):
             cause = "its weights are no longer finite"
         elif settled and self.readings.loss_ran_away(
             self.temperature * self.weights.size / self.potential.num_data

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 
@@ -35,8 +34,8 @@ class Readings:
         """One bad batch is not enough: the recent mean must be as high."""
         if not self._losses:
             return False
-        loss = torch.minimum(self.last_loss, self._loss_sum / self._losses)
-        return bool((loss > 100 * (1 + self.first_loss.abs().max() + thermal_loss)).any())
+        limit = 100 * (1 + abs(self.first_loss.max().item()) + thermal_loss)
+        return self.last_loss.max().item() > limit and self._loss_sum.max().item() > limit * self._losses
 
     def take(self) -> dict[str, float]:
         """Means since the last call."""

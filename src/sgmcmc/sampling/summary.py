@@ -26,7 +26,8 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
     if run.small:
         names, values = _named_scalars(run, posterior)
         flat = values.flatten(0, 1)
-        columns = {"mean": flat.mean(0), "sd": flat.std(0) if len(flat) > 1 else flat[0] * math.nan}
+        sd, mean = torch.std_mean(flat, 0) if len(flat) > 1 else (flat[0] * math.nan, flat[0])
+        columns = {"mean": mean, "sd": sd}
         if temperature:
             r_hat, ess = convergence(values)
             columns |= {"r_hat": torch.tensor(r_hat), "ess": torch.tensor(ess)}
@@ -76,11 +77,7 @@ def _named_scalars(run: Run, posterior: Posterior) -> tuple[list[str], Tensor]:
         for name, tensor in tensors.items()
         for index in np.ndindex(tensor.shape[2:])
     ]
-    return names, _side_by_side(list(tensors.values()))
-
-
-def _side_by_side(draws: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(*tensor.shape[:2], -1).double() for tensor in draws], 2)
+    return names, torch.cat([tensor.reshape(*tensor.shape[:2], -1) for tensor in tensors.values()], 2)
 
 
 def _dispersion(run: Run, posterior: Posterior, quantities: Tensor) -> tuple[Tensor, float] | None:
@@ -92,7 +89,10 @@ def _dispersion(run: Run, posterior: Posterior, quantities: Tensor) -> tuple[Ten
         len(quantities), 20_000, max(20 * size, int(DISPERSION_WORK / (run.workload.num_data * size)))
     )
     rows = torch.linspace(0, len(quantities) - 1, count, dtype=torch.float64).long()
-    positions = _side_by_side([posterior.draws(name) for name in posterior.names]).flatten(0, 1)[rows]
+    chain, draw = rows // posterior.num_draws, rows % posterior.num_draws
+    positions = torch.cat(
+        [posterior.draws(name)[chain, draw].reshape(count, -1) for name in posterior.names], 1
+    )
     spent = run.target.gradients
     groups = positions.to(live).split(max(64, 2**18 // run.workload.num_data))
     gradients = torch.cat(

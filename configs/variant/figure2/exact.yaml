@@ -1,0 +1,2 @@
+# @package _global_
+model: { gradient_noise: 0.0 }

@@ -1,0 +1,3 @@
+# @package _global_
+sampler:
+  kernel: { resample_every: 50 }

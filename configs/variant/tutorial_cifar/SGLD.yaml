@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - override /sampler: csgld
+
+sampler:
+  burn_in: 0.4
+  schedule: { cycles: 1 }

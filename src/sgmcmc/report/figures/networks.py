@@ -1,0 +1,48 @@
+"""Chen et al.'s results on real data."""
+
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from sgmcmc.report.runs import Drawing, StoredRun, canvas
+
+
+def figure4(runs: list[StoredRun]) -> Drawing:
+    """A sampler predicts with the average of its draws so far; an optimiser with its latest iterate."""
+    figure, axes = canvas(width=7, height=4.2)
+    rows = []
+    for run in runs:
+        module, data = run.load(run.directory)
+        test, optimiser = data.splits["test"], not run.summary["temperature"]
+        total, errors = torch.zeros(()), []
+        for _, (outputs,) in run.posterior.evaluate(module, [test.inputs], module):
+            for probabilities in outputs.softmax(-1):
+                total = probabilities if optimiser else total + probabilities
+                errors.append(100 * (total.argmax(1) != test.targets).double().mean().item())
+        epochs = run.posterior.steps[0].numpy() * data.batch_size / len(data.splits["train"])
+        axes.plot(epochs, errors[:: run.summary["chains"]], label=run.label, lw=1.2)
+        nll = run.summary["metrics"]["test/last/nll" if optimiser else "test/nll"]
+        rows.append(
+            {"method": run.label, "epochs": round(epochs[-1]), "test error, %": errors[-1], "test NLL": nll}
+        )
+    axes.set(xlabel="epoch", ylabel="test error, %", ylim=(1.4, 4))
+    axes.legend()
+    return figure, rows
+
+
+def table1(runs: list[StoredRun]) -> Drawing:
+    rows = []
+    for label, group in groupby(sorted(runs, key=lambda run: run.label), lambda run: run.label):
+        summaries = [run.summary for run in group]
+        errors = [summary["metrics"]["test/rmse"] for summary in summaries]
+        se = np.std(errors, ddof=1) / len(errors) ** 0.5 if len(errors) > 1 else np.nan
+        row = {"method": label, "steps": summaries[0]["steps"], "folds": len(errors)}
+        rows.append(row | {"test RMSE": np.mean(errors), "standard error": se})
+    figure, axes = canvas(width=6.4, height=1.6)
+    cells = [
+        [f"{value:.4f}" if isinstance(value, float) else value for value in row.values()] for row in rows
+    ]
+    axes.table(cells, colLabels=list(rows[0]), loc="center", cellLoc="center").scale(1, 1.5)
+    axes.set_axis_off()
+    return figure, rows
