@@ -44,9 +44,7 @@ def kill_once(command: list[str], run: Path, number: int, delay: float) -> None:
         process.send_signal(number)
         message = process.communicate()[1]
     if process.returncode != (-number if number == signal.SIGKILL else 128 + number):
-        sys.exit(
-            f"The run ended with {process.returncode} before or despite the signal: make it longer.\n{message}"
-        )
+        sys.exit(f"The run ended with {process.returncode} before or despite the signal: make it longer.\n{message}")
     if number == signal.SIGTERM and f"resume={run}" not in message:
         sys.exit(f"SIGTERM printed no resume command:\n{message}")
     with warnings.catch_warnings(action="ignore"):

@@ -52,12 +52,8 @@ def main() -> None:
         return
     for samples in options.samples:  # A process each, since a peak never falls.
         command = [sys.executable, __file__, *sys.argv[1:], f"--only={samples}"]
-        size, sampling, predicting = subprocess.run(
-            command, check=True, capture_output=True, text=True
-        ).stdout.split()
-        print(
-            f"{int(size):,} parameters, {samples} samples: {sampling} MiB sampling, {predicting} MiB with prediction"
-        )
+        size, sampling, predicting = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+        print(f"{int(size):,} parameters, {samples} samples: {sampling} MiB sampling, {predicting} MiB with prediction")
 
 
 if __name__ == "__main__":

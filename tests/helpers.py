@@ -41,9 +41,7 @@ def fit(
     sampler = Sampler(kernel, **{"directory": "run", "seed": 0, "verbose": False} | options)
     trainer = QUIET | (trainer or {})
     trainer["callbacks"] = [sampler, *trainer.get("callbacks", [])]
-    package.Trainer(max_steps=steps, max_epochs=epochs, **trainer).fit(
-        module, loader, val, ckpt_path=ckpt_path
-    )
+    package.Trainer(max_steps=steps, max_epochs=epochs, **trainer).fit(module, loader, val, ckpt_path=ckpt_path)
     return Posterior.load(sampler.directory)
 
 
@@ -54,9 +52,7 @@ def summary(directory="run"):
 def assert_same_draws(first, second, **tolerance):
     assert torch.equal(first.steps, second.steps)
     for name in first.names + first.quantities:
-        torch.testing.assert_close(
-            first.draws(name), second.draws(name), **{"rtol": 0, "atol": 0} | tolerance
-        )
+        torch.testing.assert_close(first.draws(name), second.draws(name), **{"rtol": 0, "atol": 0} | tolerance)
 
 
 def errors_from(values, exact):
@@ -71,8 +67,8 @@ class Conjugate:
     def __init__(self, size=100, outputs=200, sigma=0.5, prior_std=0.1):
         random = torch.Generator().manual_seed(1)
         self.x = torch.randn(size, 2, generator=random)
-        truth = prior_std * torch.randn(2, outputs, generator=random)
-        self.y = self.x @ truth + sigma * torch.randn(size, outputs, generator=random)
+        self.truth = prior_std * torch.randn(2, outputs, generator=random)
+        self.y = self.x @ self.truth + sigma * torch.randn(size, outputs, generator=random)
         self.sigma, self.prior = sigma, Gaussian(prior_std)
         self.precision = self.x.T @ self.x / sigma**2 + torch.eye(2) / prior_std**2
         self.mean = torch.linalg.solve(self.precision, self.x.T @ self.y / sigma**2).T

@@ -23,9 +23,7 @@ class _OfTrainersPackage:
     def __get__(self, instance: object, owner: type) -> Any:
         state = getattr(instance, "__dict__", {})
         trainer = state.get("_trainer") or state.get("trainer")
-        return self.versions[isinstance(trainer, PACKAGES[-1].Trainer) * (len(PACKAGES) - 1)].__get__(
-            instance, owner
-        )
+        return self.versions[isinstance(trainer, PACKAGES[-1].Trainer) * (len(PACKAGES) - 1)].__get__(instance, owner)
 
 
 def _for_both(class_name: str) -> type:

@@ -14,6 +14,7 @@ Tensors = dict[str, Tensor]
 
 # Up to this many numbers a sample, Python's overhead outweighs the arithmetic and batching pays.
 BATCHED_SIZE = 20_000
+PIECE = 2**19  # Input numbers.
 
 
 class _Caller(nn.Module):
@@ -31,9 +32,7 @@ def call_with(module: nn.Module, tensors: Tensors, function: Callable[[], Any]) 
     return torch.func.functional_call(_Caller(module), renamed, (function,))
 
 
-def over_samples(
-    module: nn.Module, samples: Tensors, shared: Tensors, function: Callable[[], Any], rows: int
-) -> Any:
+def over_samples(module: nn.Module, samples: Tensors, shared: Tensors, function: Callable[[], Any], rows: int) -> Any:
     """`function()`, which works on so many rows of data, for each sample along the first axis; stacked."""
 
     def call(sample: Tensors) -> Any:
@@ -65,6 +64,11 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     """Evaluation that leaves no trace on a running chain."""
     with eval_mode(module), torch.no_grad(), preserved_randomness():
         yield
+
+
+def in_pieces(inputs: Tensor) -> list[Tensor]:
+    """Batches small enough that a network's activations stay near the cache."""
+    return list(inputs.split(max(1, PIECE // max(inputs[0].numel(), 32))))
 
 
 def moved_to(module: nn.Module, tensors: Any) -> Any:

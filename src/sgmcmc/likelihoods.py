@@ -64,9 +64,7 @@ class Normal(Likelihood):
             self.register_buffer("log_sigma", torch.tensor(math.log(sigma)), persistent=False)
 
     def extra_repr(self) -> str:
-        units = (
-            "" if (self.offset, self.unit) == (0, 1) else f", offset={self.offset:.6g}, unit={self.unit:.6g}"
-        )
+        units = "" if (self.offset, self.unit) == (0, 1) else f", offset={self.offset:.6g}, unit={self.unit:.6g}"
         return f"sigma={self.sigma or 'sampled'}{units}"
 
     def residuals(self, output: Tensor, target: Tensor) -> Tensor:

@@ -98,7 +98,5 @@ class Cyclical(Schedule):
     def _rate(self, horizon: int) -> tuple[int, int]:
         """So many cycles in so many steps: whole numbers, so that no step is lost to rounding."""
         if self.cycle_steps is None and self.cycles > horizon:
-            raise SettingError(
-                f"{self.cycles} cycles do not fit in {horizon} steps: run longer or use fewer."
-            )
+            raise SettingError(f"{self.cycles} cycles do not fit in {horizon} steps: run longer or use fewer.")
         return (self.cycles, horizon) if self.cycle_steps is None else (1, self.cycle_steps)

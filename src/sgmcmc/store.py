@@ -93,9 +93,7 @@ class Writer(Reader):
 
     def flush(self) -> None:
         if self._pending:
-            stacked = {
-                key: torch.stack([draw[key] for draw in self._pending]).cpu() for key in self._pending[0]
-            }
+            stacked = {key: torch.stack([draw[key] for draw in self._pending]).cpu() for key in self._pending[0]}
             _save(self._next_path(), self.unpack(stacked))
             self._register(self._next_path(), len(self._pending))
             self._pending.clear()
@@ -118,10 +116,7 @@ def create(directory: Path, manifest: dict[str, Any], fixed: Tensors) -> None:
 
 def _save(path: Path, tensors: Tensors) -> None:
     # safetensors refuses tensors that share memory.
-    own = {
-        key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for key, tensor in tensors.items()
-    }
+    own = {key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
     write_atomically(path, lambda partial: save_file(own, partial), SafetensorError)
 
 

@@ -57,9 +57,7 @@ def check_kernel(
             if isinstance(kernel, CorrectedKernel):
                 kernel.transition(state, target, *numbers, random, 0.0)
             else:
-                kernel.update(
-                    state, target.gradient(state.position), *numbers, torch.randn(SHAPE, generator=random)
-                )
+                kernel.update(state, target.gradient(state.position), *numbers, torch.randn(SHAPE, generator=random))
         draws = state.position.flatten().double() / sd
         for moment, values, exact in [("mean", draws, 0), ("variance", draws.square(), 1)]:
             found, error = values.mean().item(), values.std().item() / len(values) ** 0.5

@@ -23,9 +23,7 @@ def test_gradient_kernels_sample_the_right_law(kernel):
     check_kernel(kernel)
 
 
-@pytest.mark.parametrize(
-    "kernel", [Metropolis(), HMC(leapfrog_steps=2), NaiveSGHMC(leapfrog_steps=2)], ids=repr
-)
+@pytest.mark.parametrize("kernel", [Metropolis(), HMC(leapfrog_steps=2), NaiveSGHMC(leapfrog_steps=2)], ids=repr)
 def test_corrected_kernels_are_exact_at_a_large_step(kernel):
     check_kernel(kernel, step_size=0.5, steps=80, bias=0)
 
@@ -77,9 +75,7 @@ def test_baoab_is_exact_on_a_gaussian_at_a_large_step():
 
 def test_the_thermostat_and_the_noise_estimate_absorb_gradient_noise():
     def errors(kernel, **options):
-        return errors_from(
-            stationary_draws(kernel, 0.01, 1.0, gradient_sd=4.0, steps=1200, **options).square(), 1
-        )
+        return errors_from(stationary_draws(kernel, 0.01, 1.0, gradient_sd=4.0, steps=1200, **options).square(), 1)
 
     assert errors(SGNHT(1)) < 4
     assert errors(SGHMC(1), extra={"gradient_variance": torch.tensor(16.0)}) < 4

@@ -51,9 +51,7 @@ class StepByStep(pl.Callback):
         pass
 
 
-both_sources = pytest.mark.parametrize(
-    "trainer", [{}, {"callbacks": [StepByStep()]}], ids=["resident", "closure"]
-)
+both_sources = pytest.mark.parametrize("trainer", [{}, {"callbacks": [StepByStep()]}], ids=["resident", "closure"])
 
 
 def without_data(size, prior, kernel, num_data=50, **options):
@@ -63,9 +61,7 @@ def without_data(size, prior, kernel, num_data=50, **options):
 
 @both_sources
 def test_one_sgld_step_has_variance_two_lr_t_over_n(trainer):
-    moves = without_data(100_000, Flat(), SGLD(0.3), steps=1, temperature=0.5, trainer=trainer).draws(
-        "weight"
-    )
+    moves = without_data(100_000, Flat(), SGLD(0.3), steps=1, temperature=0.5, trainer=trainer).draws("weight")
     assert errors_from(moves.square(), 2 * 0.3 * 0.5 / 50) < 4
     assert errors_from(moves.square(), 1.05 * 2 * 0.3 * 0.5 / 50) > 4
     assert stats.kstest(moves.flatten() / 0.006**0.5, "norm").pvalue > 0.001
@@ -106,9 +102,7 @@ def test_gibbs_precisions_stay_fixed_without_noise():
 @pytest.mark.parametrize("source", ["resident", "closure"])
 def test_minibatches_with_a_short_last_one_give_the_conjugate_posterior(size, source):
     problem = Conjugate(size)
-    module, prior = (
-        (problem.bayesian(), None) if source == "resident" else (Regression(problem), problem.prior)
-    )
+    module, prior = (problem.bayesian(), None) if source == "resident" else (Regression(problem), problem.prior)
     posterior = fit(module, problem.loader(48), SGHMC(3e-4, 0.9), steps=1200, burn_in=0.4, prior=prior)
     assert problem.matches(posterior), problem.found
     assert not problem.matches(posterior, temperature=1.3)
@@ -116,9 +110,7 @@ def test_minibatches_with_a_short_last_one_give_the_conjugate_posterior(size, so
 
 def test_the_wrong_n_does_not():
     problem = Conjugate()
-    posterior = fit(
-        Regression(problem), problem.loader(), SGHMC(5e-4), steps=400, prior=problem.prior, num_data=200
-    )
+    posterior = fit(Regression(problem), problem.loader(), SGHMC(5e-4), steps=400, prior=problem.prior, num_data=200)
     assert not problem.matches(posterior)
 
 
@@ -150,16 +142,11 @@ def test_control_variates_and_the_fisher_estimate_are_what_made_those_steps_safe
     assert not problem.matches(fit(problem.bayesian(), problem.loader(25), naive, steps=600, directory="b"))
 
 
-@pytest.mark.parametrize(
-    "kernel", [HMC(leapfrog_steps=4), NaiveSGHMC(leapfrog_steps=3), Metropolis()], ids=repr
-)
+@pytest.mark.parametrize("kernel", [HMC(leapfrog_steps=4), NaiveSGHMC(leapfrog_steps=3), Metropolis()], ids=repr)
 def test_the_correction_uses_all_the_data(kernel, monkeypatch):
-    chunks = Split.chunks
-    monkeypatch.setattr(Split, "chunks", lambda split: chunks(split, 32 * 40))
+    monkeypatch.setattr("sgmcmc.functional.PIECE", 32 * 40)
     problem = Conjugate(outputs=1)
-    posterior = fit(
-        problem.bayesian(), problem.loader(25), kernel, steps=200, chains=300, burn_in=0.5, samples=5
-    )
+    posterior = fit(problem.bayesian(), problem.loader(25), kernel, steps=200, chains=300, burn_in=0.5, samples=5)
     white = (posterior.draws("weight") - problem.mean) @ torch.linalg.cholesky(problem.precision)
     assert errors_from(white.square().mean((1, 2, 3)), 1) < 4 and errors_from(white.mean((1, 2, 3)), 0) < 4
     assert summary()["diagnostics"]["acceptance"] == pytest.approx(kernel.best_acceptance, abs=0.1)
@@ -168,17 +155,13 @@ def test_the_correction_uses_all_the_data(kernel, monkeypatch):
 @pytest.mark.parametrize("kernel", [BAOAB(0.02, 0.8), HMC(leapfrog_steps=3)], ids=repr)
 def test_a_learned_dense_mass_samples_a_narrow_ridge(kernel):
     density = Density(CorrelatedGaussian(0.99), [0.0, 0.0], spread=0.1)
-    draws = fit(density, None, kernel, steps=600, chains=500, mass="dense", burn_in=0.7, samples=1).draws(
-        "theta"
-    )
+    draws = fit(density, None, kernel, steps=600, chains=500, mass="dense", burn_in=0.7, samples=1).draws("theta")
     assert errors_from(draws.sum(-1).square(), 3.98) < 4 and errors_from(draws.diff().square(), 0.02) < 4
 
 
 def test_a_users_own_log_density_is_sampled():
     density = Density(lambda theta: 3 * theta - theta.exp(), [0.0])
-    draws = fit(density, None, HMC(leapfrog_steps=3), steps=80, chains=2000, burn_in=0.5, samples=1).draws(
-        "theta"
-    )
+    draws = fit(density, None, HMC(leapfrog_steps=3), steps=80, chains=2000, burn_in=0.5, samples=1).draws("theta")
     assert errors_from(draws.exp(), integrate.quad(lambda x: x * stats.gamma.pdf(x, 3), 0, 50)[0]) < 4
 
 

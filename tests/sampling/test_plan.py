@@ -19,9 +19,7 @@ schedules = st.one_of(
 
 
 @given(schedules, st.integers(10, 400), fractions, st.integers(1, 40), st.integers(1, 200))
-def test_a_plan_keeps_exactly_what_was_asked_and_extending_moves_nothing(
-    schedule, steps, burn_in, samples, more
-):
+def test_a_plan_keeps_exactly_what_was_asked_and_extending_moves_nothing(schedule, steps, burn_in, samples, more):
     try:
         plan = Plan.new(schedule, steps, burn_in, samples, None)
     except SettingError:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,9 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*unfinished")
 
 class Augmented(Classifier):
     def training_step(self, batch, batch_idx):
-        return super().training_step(
-            (batch[0] + 0.1 * (random.random() + np.random.rand()), batch[1]), batch_idx
-        )
+        return super().training_step((batch[0] + 0.1 * (random.random() + np.random.rand()), batch[1]), batch_idx)
 
 
 def sample(kind, directory="run", **options):
@@ -48,9 +47,7 @@ def sample(kind, directory="run", **options):
         module, settings = Augmented(), settings | {"prior": prior, "likelihood": Categorical()}
         generator = torch.Generator().manual_seed(0) if kind == "own generator" else None
         loader = (
-            Batches(Split(*class_data().tensors), 16, 0)
-            if kind == "stateful"
-            else class_loader(generator=generator)
+            Batches(Split(*class_data().tensors), 16, 0) if kind == "stateful" else class_loader(generator=generator)
         )
     return fit(
         module,
@@ -112,7 +109,7 @@ def test_lightnings_own_epoch_checkpoint_resumes_too():
     shutil.copytree("run", "cut")
     for shard, draws in unbroken.runs[0].shards:
         if draws.start >= 4:
-            os.remove(f"cut/samples/{shard.name}")
+            Path("cut/samples", shard.name).unlink()
     assert_same_draws(sample("stateless", "cut", ckpt_path="saved/epoch=4.ckpt"), unbroken)
 
 
@@ -182,9 +179,7 @@ def test_runs_never_mix():
 
 def test_two_processes_cannot_write_one_run():
     code = "import pathlib, sgmcmc.files as f; held = f.lock(pathlib.Path('run')); print(flush=True); input()"
-    with subprocess.Popen(
-        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as holder:
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         with pytest.raises(StoreError, match="Another process"):
             sample("resident")

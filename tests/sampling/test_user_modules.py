@@ -79,9 +79,7 @@ def test_both_lightning_packages_give_the_same_chain():
     runs = []
     for package in (pl, lightning.pytorch):
         loader, options = problem.loader(shuffle=False), {"steps": 20, "package": package}
-        runs.append(
-            fit(regression_class(package)(problem), loader, KERNEL, directory=package.__name__, **options)
-        )
+        runs.append(fit(regression_class(package)(problem), loader, KERNEL, directory=package.__name__, **options))
         assert fit(problem.bayesian(), loader, KERNEL, chains=2, directory=f"{len(runs)}", **options).finished
     assert_same_draws(*runs)
 
@@ -95,9 +93,7 @@ def test_dict_batches_from_a_stream_with_a_log_prior():
 
     theirs = with_methods(
         Regression,
-        training_step=lambda self, batch, index: {
-            "loss": Regression.training_step(self, (batch["x"], batch["y"]), 0)
-        },
+        training_step=lambda self, batch, index: {"loss": Regression.training_step(self, (batch["x"], batch["y"]), 0)},
         log_prior=lambda self: -(self.linear.weight**2).sum() / (2 * 0.1**2),
     )
     loader = data.DataLoader(Stream(), 50)
@@ -164,9 +160,7 @@ def test_a_head_is_sampled_around_its_trained_weights_on_a_frozen_backbone(make)
     name = posterior.names[0]
     assert 0.007 < (posterior.draws(name) - before[name]).std() < 0.014
     assert not any("body" in key for path, _ in posterior.runs[0].shards for key in load_file(path))
-    assert all(p.requires_grad for p in module.parameters()) and all(
-        part.training for part in module.modules()
-    )
+    assert all(p.requires_grad for p in module.parameters()) and all(part.training for part in module.modules())
 
 
 @pytest.mark.parametrize("make", [Classifier, bayesian_classifier])
@@ -213,9 +207,7 @@ def test_afterwards_the_module_is_ordinary(make):
 def test_the_plan_states_the_datum_and_the_prior(capsys):
     fit(Regression(Conjugate()), Conjugate().loader(), KERNEL, steps=2, verbose=True)
     plan = capsys.readouterr().out
-    assert all(
-        text in plan for text in ["Gaussian(std=1.0", "One datum is one item", "L2 term", "weight decay"]
-    )
+    assert all(text in plan for text in ["Gaussian(std=1.0", "One datum is one item", "L2 term", "weight decay"])
 
 
 @pytest.mark.parametrize(
@@ -235,9 +227,7 @@ def test_the_plan_states_the_datum_and_the_prior(capsys):
 )
 def test_losses_that_are_no_mean_nll_are_refused_before_the_first_step(loss, message):
     problem = Conjugate(outputs=3)
-    module = with_methods(Regression, training_step=lambda self, batch: loss(self(batch[0]), batch[1]))(
-        problem
-    )
+    module = with_methods(Regression, training_step=lambda self, batch: loss(self(batch[0]), batch[1]))(problem)
     if message is None:
         assert fit(module, problem.loader(), KERNEL, steps=2).finished
         return
@@ -331,9 +321,7 @@ def test_far_too_large_a_step_names_the_cure_and_stores_no_bad_sample(resident, 
     assert summary()["status"] == "diverged"
     assert all(t.isfinite().all() for t in torch.load("run/resume.ckpt")["state_dict"].values())
     with pytest.warns(UserWarning, match="unfinished"):
-        assert all(
-            t.abs().max() < 1e3 for state in Posterior.load("run").runs[0].states() for t in state.values()
-        )
+        assert all(t.abs().max() < 1e3 for state in Posterior.load("run").runs[0].states() for t in state.values())
 
 
 def test_resident_runs_count_transitions_and_honour_the_trainers_options():
@@ -345,9 +333,7 @@ def test_resident_runs_count_transitions_and_honour_the_trainers_options():
 
     sampler = Sampler(SGD(0.01), verbose=False)
     options = QUIET | {"logger": Log("logs"), "enable_checkpointing": True, "enable_progress_bar": True}
-    trainer = pl.Trainer(
-        max_epochs=9, min_epochs=9, check_val_every_n_epoch=3, callbacks=[sampler], **options
-    )
+    trainer = pl.Trainer(max_epochs=9, min_epochs=9, check_val_every_n_epoch=3, callbacks=[sampler], **options)
     module = bayesian_classifier()
     trainer.fit(module, class_loader(), class_loader())
     assert (trainer.global_step, trainer.current_epoch, logged[:3]) == (36, 9, [12, 24, 36])

@@ -22,9 +22,7 @@ def build(config: Config, group: str, **offered: Any) -> Any:
     """Instantiate a group, with those of the `offered` arguments that it takes and does not set itself."""
     factory = _factory(config[group], group)
     signature = inspect.signature(factory.func)
-    extra = {
-        k: v for k, v in offered.items() if k in signature.parameters and factory.keywords.get(k) is None
-    }
+    extra = {k: v for k, v in offered.items() if k in signature.parameters and factory.keywords.get(k) is None}
     try:
         signature.bind(*factory.args, **factory.keywords | extra)
     except TypeError as error:
@@ -50,9 +48,7 @@ def build_model(config: Config) -> tuple[Any, Any]:
         prior = instantiate(model.pop("prior"))
     module = build({"model": model}, "model", schema=config.get("schema"))
     if not package_of(module):
-        raise SettingError(
-            f"model is a {type(module).__name__}, not a LightningModule: wrap it in a BayesianModule."
-        )
+        raise SettingError(f"model is a {type(module).__name__}, not a LightningModule: wrap it in a BayesianModule.")
     return module, prior
 
 
@@ -77,15 +73,9 @@ def load_weights(module: nn.Module, source: str) -> list[str]:
     try:
         if path.is_dir():
             run = Reader(path)
-            found = run.fixed() | {
-                name: tensor[0] for name, tensor in next(run.states(run.count - 1)).items()
-            }
+            found = run.fixed() | {name: tensor[0] for name, tensor in next(run.states(run.count - 1)).items()}
         else:
-            found = (
-                load_file(path)
-                if path.suffix == ".safetensors"
-                else torch.load(path, "cpu", weights_only=True)
-            )
+            found = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
             found = found.get("state_dict", found)
         own = module.state_dict().keys()
         found = {name if name in own else f"network.{name}": tensor for name, tensor in found.items()}
@@ -94,9 +84,7 @@ def load_weights(module: nn.Module, source: str) -> list[str]:
         raise
     except Exception as error:  # Each reader has errors of its own.
         reason = " ".join(str(error).split())[:300] or "it has no samples"
-        raise SettingError(
-            f"init_from={source} cannot be loaded as plain weights for this model: {reason}"
-        ) from error
+        raise SettingError(f"init_from={source} cannot be loaded as plain weights for this model: {reason}") from error
     if not own & found.keys():
         raise SettingError(f"init_from={source} has none of the model's tensors, such as {next(iter(own))}.")
     return missing

@@ -98,9 +98,7 @@ def overridden(stored: Config, arguments: list[str]) -> Config:
         config["trainer"] |= dict.fromkeys(LENGTHS)
     for override in overrides:
         if override.is_sweep_override():
-            raise SettingError(
-                f"A resumed run cannot be swept over {override.key_or_group}: start a new sweep."
-            )
+            raise SettingError(f"A resumed run cannot be swept over {override.key_or_group}: start a new sweep.")
         *parents, name = override.key_or_group.split(".")
         node = config["names"] if not parents and name in config["names"] else config
         for parent in parents:

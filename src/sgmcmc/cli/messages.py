@@ -38,9 +38,7 @@ def explained() -> Iterator[None]:
     except InstantiationException as error:
         cause = error.__cause__
         place = f"{found[1]}: " if (found := re.search(r"full_key: (\S+)", str(error))) else ""
-        raise SettingError(
-            f"{place}{cause if isinstance(cause, SgmcmcError) else _trimmed(error)}"
-        ) from error
+        raise SettingError(f"{place}{cause if isinstance(cause, SgmcmcError) else _trimmed(error)}") from error
     except (HydraException, OmegaConfBaseException) as error:
         cause = error.__cause__ or error
         mistyped = re.match(r"Could not override '([^']+)'\.\s+(To append|No match)", str(error))
@@ -50,17 +48,13 @@ def explained() -> Iterator[None]:
 
 
 def unknown_key(key: str) -> SettingError:
-    close = [
-        known for known in KEYS if known.endswith(f".{key.rpartition('.')[2]}")
-    ] or difflib.get_close_matches(key, KEYS, 1)
-    if key in close:
-        return SettingError(
-            f"The chosen model, data or sampler has no setting {key}. `--cfg job` lists those it has."
-        )
-    hint = f" Did you mean {close[0]}?" if close else ""
-    return SettingError(
-        f"There is no setting {key}.{hint} `--cfg job` lists the settings; +{key}=... adds one."
+    close = [known for known in KEYS if known.endswith(f".{key.rpartition('.')[2]}")] or difflib.get_close_matches(
+        key, KEYS, 1
     )
+    if key in close:
+        return SettingError(f"The chosen model, data or sampler has no setting {key}. `--cfg job` lists those it has.")
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return SettingError(f"There is no setting {key}.{hint} `--cfg job` lists the settings; +{key}=... adds one.")
 
 
 def _trimmed(error: Exception) -> str:

@@ -33,6 +33,8 @@ def run(config: configs.Config, directory: Path, resuming: bool, resume_command:
         trained = config["init_from"] and not checkpoint.exists()
         if trained and (missing := load_weights(module, config["init_from"])):
             print(f"init_from has no {', '.join(missing)}: left as initialised.")
+        if checkpoint.exists():
+            _check_readable(checkpoint)
         start = {"same_start": True} if config["init_from"] else {}
         sampler = build(config, "sampler", prior=prior, seed=seed, directory=directory, **start)
         sampler.labels = {group: config["names"][group] for group in ("model", "sampler")}
@@ -41,13 +43,16 @@ def run(config: configs.Config, directory: Path, resuming: bool, resume_command:
         if rank_zero_only.rank == 0:
             cleanup.callback(files.lock(directory).release)
             _claim(directory, config, resuming, cleanup)
-        cleanup.callback(
-            lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group()
-        )
-        trainer.fit(
-            module, datamodule=data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True
-        )
+        cleanup.callback(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
     return files.read_json(directory / files.SUMMARY) if trainer.is_global_zero else {}
+
+
+def _check_readable(checkpoint: Path) -> None:
+    try:
+        torch.load(checkpoint, "cpu", weights_only=True, mmap=True)
+    except Exception as error:  # The unpickler and the archive reader each have their own.
+        raise StoreError(f"{checkpoint} is damaged, or holds more than plain data ({type(error).__name__}).") from error
 
 
 def _claim(directory: Path, config: configs.Config, resuming: bool, cleanup: ExitStack) -> None:

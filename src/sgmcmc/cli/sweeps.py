@@ -40,11 +40,7 @@ def run_name(in_sweep: bool, *, _root_: DictConfig) -> str:
         parts = [choices.variant.rpartition("/")[2]]
     for override in OmegaConf.to_container(hydra.overrides.task) or []:
         key, _, value = str(override).lstrip("+~").partition("=")
-        if (
-            (key in swept and key not in ("model", "sampler", "variant"))
-            if in_sweep
-            else key not in _NOT_IN_NAMES
-        ):
+        if (key in swept and key not in ("model", "sampler", "variant")) if in_sweep else key not in _NOT_IN_NAMES:
             parts.append(f"{key.rpartition('.')[2]}={value}")
     name = "_".join(parts)
     safe = re.sub(r"[^\w.=+-]", "-", name)[:120]
@@ -83,9 +79,7 @@ class Sweep:
             for run, summary in zip(runs, summaries, strict=True)
         ]
         console = plain_console()
-        console.print(
-            f"\nSweep {self.directory}", table(["run", "verdict", *keys, "gradients", "seconds"], rows)
-        )
+        console.print(f"\nSweep {self.directory}", table(["run", "verdict", *keys, "gradients", "seconds"], rows))
         if complete and runs and (figure := files.read_config(runs[0])["figure"]):
             from sgmcmc.cli.building import rebuild
             from sgmcmc.cli.config import load
@@ -120,7 +114,7 @@ def arguments_to_resume(directory: Path, overrides: list[str], trust: bool) -> l
     ]
     if risky and not trust:
         raise StoreError(
-            f"This sweep's command ({risky[0]}) can run code from outside this package. If you trust it, add trust=true."
+            f"This sweep's command ({risky[0]}) can run code from elsewhere. If you trust it, add trust=true."
         )
     given = {re.sub(r"max_(epochs|steps)", "length", override.partition("=")[0]) for override in overrides}
     kept = [a for a in stored if re.sub(r"max_(epochs|steps)", "length", a.partition("=")[0]) not in given]
@@ -139,9 +133,7 @@ def overrides_together(arguments: list[str]) -> list[str]:
 
 
 def summary_of(run: Path) -> dict[str, Any]:
-    return (
-        files.read_json(run / files.SUMMARY) if (run / files.SUMMARY).exists() else {"status": "not started"}
-    )
+    return files.read_json(run / files.SUMMARY) if (run / files.SUMMARY).exists() else {"status": "not started"}
 
 
 def note_failure(run: Path, error: SgmcmcError) -> None:

@@ -30,9 +30,7 @@ def train(arguments: list[str] | None = None) -> None:
             directory = Path(os.environ[WORKER_OF])
             _start(configs.load(directory, trust=True), directory)
             return
-        own = {
-            a.partition("=")[0]: a.partition("=")[2] for a in arguments if a.startswith(("resume=", "trust="))
-        }
+        own = {a.partition("=")[0]: a.partition("=")[2] for a in arguments if a.startswith(("resume=", "trust="))}
         others = [argument for argument in arguments if argument.partition("=")[0] not in own]
         if "resume" in own:
             _resume(Path(own["resume"]).expanduser(), others, own.get("trust", "").lower() == "true")
@@ -74,11 +72,7 @@ def job(composed: DictConfig) -> float:
     try:
         with explained():
             config = configs.resolved(composed, hydra_config)
-            stored = (
-                configs.load(directory, trust=True)
-                if in_sweep and (directory / files.CONFIG).exists()
-                else None
-            )
+            stored = configs.load(directory, trust=True) if in_sweep and (directory / files.CONFIG).exists() else None
             if in_sweep:
                 print(f"\n{directory.name}", flush=True)
             if stored:

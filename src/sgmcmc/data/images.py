@@ -35,9 +35,7 @@ class _Images(TensorData):
                     data = kind(self.root, train, download=True)
         except Exception as error:  # torchvision's readers fail in many ways on a damaged file.
             reason = " ".join(str(error).split()) or type(error).__name__
-            raise DataError(
-                f"Cannot read or download {self.source} ({reason}).\n{self._remedy(kind)}"
-            ) from error
+            raise DataError(f"Cannot read or download {self.source} ({reason}).\n{self._remedy(kind)}") from error
         images = torch.as_tensor(data.data)
         images = images.unsqueeze(1) if images.ndim == 3 else images.contiguous().permute(0, 3, 1, 2)
         return Split(images, torch.as_tensor(data.targets))

@@ -16,10 +16,7 @@ class Line(TensorData):
         self.schema = {"features": ["x"], "means": [0.0], "scales": [1.0], "offset": 0.0, "unit": 1.0}
 
     def load(self) -> dict[str, Split]:
-        return {
-            name: self._generate(name, size)
-            for name, size in [("train", self.size), ("val", 500), ("test", 500)]
-        }
+        return {name: self._generate(name, size) for name, size in [("train", self.size), ("val", 500), ("test", 500)]}
 
     def _generate(self, name: str, size: int) -> Split:
         random = numpy_generator(self.data_seed, name)

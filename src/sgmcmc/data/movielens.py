@@ -50,9 +50,7 @@ class MovieLens(TensorData):
 
     def load(self) -> dict[str, Split]:
         table = self._read()
-        table = table[
-            np.lexsort((table[:, 1], table[:, 0]))
-        ]  # The split must not depend on the file's order.
+        table = table[np.lexsort((table[:, 1], table[:, 0]))]  # The split must not depend on the file's order.
         folds = list(shuffled_rows(len(table)).tensor_split(FOLDS))
         test, rest = folds.pop(self.fold), torch.cat(folds)
         held = round(self.holdout * len(rest))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sgmcmc.errors import check_count
 from sgmcmc.flavours import LightningDataModule
+from sgmcmc.functional import in_pieces
 from sgmcmc.seeds import numpy_generator
 
 
@@ -40,10 +41,10 @@ class Split:
         batch = self.take(rows)
         return self.augment(batch.inputs) if self.augment else batch.inputs, batch.targets
 
-    def chunks(self, numbers: int = 2**19) -> list[tuple[Tensor, Tensor]]:
-        """All the data in order, in pieces of about so many input numbers."""
-        rows = max(1, numbers // max(self.inputs[0].numel(), 32))
-        return list(zip(self.inputs.split(rows), self.targets.split(rows), strict=True))
+    def chunks(self) -> list[tuple[Tensor, Tensor]]:
+        """All the data, in order."""
+        pieces = in_pieces(self.inputs)
+        return list(zip(pieces, self.targets.split(len(pieces[0])), strict=True))
 
     def fingerprint(self) -> str:
         return checksum(self.inputs, self.targets)
@@ -89,9 +90,7 @@ class BatchOrder:
     def _shuffle(self, group: int) -> np.ndarray:
         random = numpy_generator(self.seed, "batches", group)
         if self.independent:
-            return random.integers(
-                self.rows, size=(self._passes * self.per_pass, self.chains, self.batch_size)
-            )
+            return random.integers(self.rows, size=(self._passes * self.per_pass, self.chains, self.batch_size))
         order = np.tile(np.arange(self.rows), (self._passes, self.chains, 1))
         random.permuted(order, axis=2, out=order)
         order = np.concatenate([order, order[..., : -self.rows % self.batch_size]], axis=2)

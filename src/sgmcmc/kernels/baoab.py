@@ -16,9 +16,7 @@ class BAOAB(Kernel):
         check_number("momentum", momentum, least=0, below=1)
         self.momentum = momentum
 
-    def update(
-        self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor
-    ) -> None:
+    def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:
         sd = ((1 - self.momentum**2) * step_size * temperature).sqrt()
         state.position.add_(state.momentum.addcmul_(gradient, step_size, value=-1), alpha=0.5)
         state.position.add_(state.momentum.mul_(self.momentum).addcmul_(noise, sd), alpha=0.5)

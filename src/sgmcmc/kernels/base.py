@@ -35,9 +35,7 @@ class Kernel:
     def init(self, position: Tensor) -> State:
         return State(position, torch.zeros_like(position))
 
-    def update(
-        self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor
-    ) -> None:
+    def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:
         """Change the state's tensors in place.
 
         `gradient` estimates ∇U at `state.position`, and `noise` is standard normal; both are

@@ -39,9 +39,7 @@ class HMC(CorrectedKernel):
         momentum = start - step / 2 * target.gradient(position, self.exact_gradients)
         for remaining in reversed(range(self.leapfrog_steps)):
             position = position.addcmul(step, momentum)
-            momentum.addcmul_(
-                step, target.gradient(position, self.exact_gradients), value=-1 if remaining else -0.5
-            )
+            momentum.addcmul_(step, target.gradient(position, self.exact_gradients), value=-1 if remaining else -0.5)
         return position, (momentum.double().square() - start.double().square()).sum(1) / 2
 
 

@@ -46,9 +46,7 @@ class SGHMC(Kernel):
             noise_estimate = 2 * b_hat / epsilon
         self.momentum, self.noise_estimate, self.resample_every = momentum, noise_estimate, resample_every
 
-    def update(
-        self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor
-    ) -> None:
+    def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:
         sd = injected_sd(state, 2 * (1 - self.momentum) * step_size * temperature, step_size)
         state.momentum.mul_(self.momentum).addcmul_(gradient, step_size, value=-1).addcmul_(noise, sd)
         state.position.add_(state.momentum)

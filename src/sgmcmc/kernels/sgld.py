@@ -19,9 +19,7 @@ class SGLD(Kernel):
     def init(self, position: Tensor) -> State:
         return State(position, position.new_zeros(0))
 
-    def update(
-        self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor
-    ) -> None:
+    def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:
         state.position.addcmul_(gradient, step_size, value=-1)
         state.position.addcmul_(noise, injected_sd(state, 2 * step_size * temperature, step_size))
 

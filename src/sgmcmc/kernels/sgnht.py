@@ -21,9 +21,7 @@ class SGNHT(Kernel):
         friction = position.new_full((len(position), 1), 1 - self.momentum)
         return State(position, torch.zeros_like(position), {"friction": friction})
 
-    def update(
-        self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor
-    ) -> None:
+    def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:
         friction, injected = state.extra["friction"], 1 - self.momentum
         sd = (2 * injected * step_size * temperature).sqrt()
         state.momentum.mul_(1 - friction).addcmul_(gradient, step_size, value=-1).addcmul_(noise, sd)

@@ -29,9 +29,7 @@ class Density(BayesianModule):
         check_number("spread", spread, least=0)
         check_number("gradient_noise", gradient_noise, least=0)
         super().__init__(_Point(log_prob, torch.as_tensor(start), spread, gradient_noise), Energy(), Flat())
-        self.density_name = (
-            repr(log_prob) if isinstance(log_prob, nn.Module) else getattr(log_prob, "__name__", None)
-        )
+        self.density_name = repr(log_prob) if isinstance(log_prob, nn.Module) else getattr(log_prob, "__name__", None)
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(TensorDataset(torch.zeros(1), torch.zeros(1)))

@@ -29,9 +29,7 @@ def convergence(draws: Tensor) -> tuple[np.ndarray, np.ndarray]:
     return r_hat, ess * chains / len(used)
 
 
-def dispersion(
-    positions: Tensor, gradients: Tensor, quantities: Tensor, temperature: float
-) -> tuple[Tensor, float]:
+def dispersion(positions: Tensor, gradients: Tensor, quantities: Tensor, temperature: float) -> tuple[Tensor, float]:
     """Each quantity's sd over the draws as a multiple of the target's, and the configurational temperature.
 
     Arguments have one row for each draw; `gradients` is the exact ∇U. With Σ = Cov(θ), M = Cov(θ, ∇U)
@@ -60,9 +58,7 @@ class Verdict:
         if math.isnan(r_hat):
             self.advice.append("There are too few draws to tell whether the chain has converged.")
         elif r_hat > R_HAT_ALARM:
-            cause = (
-                "The chains disagree" if chains > 1 else "The run is too short: the chain is still drifting"
-            )
+            cause = "The chains disagree" if chains > 1 else "The run is too short: the chain is still drifting"
             self.warnings.append(f"{cause} (R-hat {r_hat:.2f} for {of}): run longer, or lengthen burn_in.")
         elif r_hat > R_HAT_ADVICE:
             self.advice.append(f"R-hat is {r_hat:.3f} for {of}: run longer for more precise results.")
@@ -71,9 +67,7 @@ class Verdict:
         name = max(ratios, key=lambda name: abs(math.log(ratios[name])) if ratios[name] > 0 else math.inf)
         ratio = ratios[name]
         if not ratio > 0:
-            self.warnings.append(
-                f"The draws of {name} do not fit the target's gradients: lower lr and run longer."
-            )
+            self.warnings.append(f"The draws of {name} do not fit the target's gradients: lower lr and run longer.")
         elif ratio > DISPERSION_ALARM:
             self.warnings.append(
                 f"The chain is too hot: the sd of {name} is about {ratio:.2f}× the target's. "

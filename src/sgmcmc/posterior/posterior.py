@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from sgmcmc.errors import SettingError, StoreError
 from sgmcmc.files import runs_in
-from sgmcmc.functional import Tensors, evaluating, moved_to, over_samples
+from sgmcmc.functional import Tensors, evaluating, in_pieces, moved_to, over_samples
+from sgmcmc.likelihoods import Likelihood
+from sgmcmc.posterior.predictions import ClassPrediction, NormalPrediction, averager
 from sgmcmc.store import Reader
 
 
@@ -36,14 +38,10 @@ class Posterior:
         posterior = cls(runs)
         for run in runs:
             if run.count < run.manifest["draws"]:
-                message = (
-                    f"{run.directory} is unfinished: it has {run.count} of {run.manifest['draws']} draws."
-                )
+                message = f"{run.directory} is unfinished: it has {run.count} of {run.manifest['draws']} draws."
                 warnings.warn(message, stacklevel=2)
             elif run.count > posterior.num_draws:
-                message = (
-                    f"Pooling uses the first {posterior.num_draws} of {run.directory}'s {run.count} draws."
-                )
+                message = f"Pooling uses the first {posterior.num_draws} of {run.directory}'s {run.count} draws."
                 warnings.warn(message, stacklevel=2)
         return posterior
 
@@ -70,19 +68,37 @@ class Posterior:
         for full_name in (name, f"network.{name}"):
             if full_name in self.names:
                 return self._column(f"parameter/{full_name}")
-        raise SettingError(
-            f"Nothing named {name!r} was sampled. There are: {', '.join(self.names + self.quantities)}."
-        )
+        raise SettingError(f"Nothing named {name!r} was sampled. There are: {', '.join(self.names + self.quantities)}.")
 
     def outputs(self, module: nn.Module, inputs: Any) -> Tensor:
         """`module(inputs)` in evaluation mode under each sample: [chain, draw, *output shape]."""
-        inputs = moved_to(module, inputs)
         parts: dict[Reader, list[Tensor]] = {run: [] for run in self.runs}
-        for run, outputs in self.evaluate(module, [inputs], module):
-            parts[run].append(outputs[0])
-        return torch.cat(
-            [torch.cat(part).unflatten(0, (self.num_draws, -1)) for part in parts.values()], 1
-        ).transpose(0, 1)
+        for run, outputs in self.evaluate(module, _batches(module, inputs), module):
+            parts[run].append(torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0])
+        return torch.cat([torch.cat(part).unflatten(0, (self.num_draws, -1)) for part in parts.values()], 1).transpose(
+            0, 1
+        )
+
+    def predict(
+        self,
+        module: nn.Module,
+        inputs: Any,
+        likelihood: Likelihood | None = None,
+        quantiles: Sequence[float] = (0.05, 0.5, 0.95),
+    ) -> ClassPrediction | NormalPrediction:
+        """The equally weighted average of the samples' predictive distributions. A BayesianModule knows its own
+        likelihood. `quantiles` are for regression.
+        """
+        own = getattr(module, "likelihood", None)
+        chosen = own if isinstance(own, Likelihood) else likelihood
+        average = averager(chosen, quantiles)
+        assert chosen
+        if chosen is not own and list(chosen.parameters()):
+            raise SettingError("This module has no sampled sigma: give a known one, as in Normal(sigma=0.5).")
+        batches = _batches(module, inputs)
+        for _, moments in self.evaluate(module, batches, lambda batch: chosen.moments(module(batch))):
+            average.add(torch.cat(moments, 1))
+        return average.result()
 
     def evaluate(
         self, module: nn.Module, batches: list[Any], function: Callable[[Any], Any]
@@ -113,9 +129,7 @@ class Posterior:
             own = shapes.get(name.removeprefix(prefix))
             if own != shape and name.startswith(prefix):
                 found = "it has no such tensor" if own is None else f"its own has shape {own}"
-                raise SettingError(
-                    f"This is not the module that was sampled: {name} has shape {shape}, and {found}."
-                )
+                raise SettingError(f"This is not the module that was sampled: {name} has shape {shape}, and {found}.")
         return lambda tensors: {
             name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)
         }
@@ -125,8 +139,7 @@ class Posterior:
         columns = [run.column(key)[: self.num_draws] for run in self.runs]
         if key.startswith("draw/"):
             columns = [
-                c.unsqueeze(1).expand(-1, run.manifest["chains"])
-                for c, run in zip(columns, self.runs, strict=True)
+                c.unsqueeze(1).expand(-1, run.manifest["chains"]) for c, run in zip(columns, self.runs, strict=True)
             ]
         return torch.cat(columns, 1).transpose(0, 1)
 
@@ -138,6 +151,11 @@ class Posterior:
     def __repr__(self) -> str:
         state = "" if self.finished else ", unfinished"
         return f"Posterior({self.num_chains} chains × {self.num_draws} draws of {len(self.names)} tensors{state})"
+
+
+def _batches(module: nn.Module, inputs: Any) -> list[Any]:
+    inputs = moved_to(module, inputs)
+    return in_pieces(inputs) if isinstance(inputs, Tensor) and inputs.ndim and len(inputs) else [inputs]
 
 
 def _rows(batch: Any) -> int:

@@ -118,9 +118,7 @@ class Sampler(Callback):
         def configure_optimizers() -> ChainOptimizer:
             self._freeze(pl_module)  # Again, for layers made in the module's own setup.
             check_selection(pl_module, self.settings.parameters)
-            return ChainOptimizer(
-                [parameter for parameter in pl_module.parameters() if parameter.requires_grad]
-            )
+            return ChainOptimizer([parameter for parameter in pl_module.parameters() if parameter.requires_grad])
 
         vars(pl_module)["configure_optimizers"] = configure_optimizers
         self._cleanup.callback(vars(pl_module).pop, "configure_optimizers", None)
@@ -182,9 +180,7 @@ class Sampler(Callback):
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._source.before_step()
 
-    def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         assert self._run
         chain = self._run.chain
         if trainer.enable_validation:
@@ -194,9 +190,7 @@ class Sampler(Callback):
         if self._monitor:
             validate = chain.step % self._source.validate_every == 0 or chain.finished
             values = self._monitor.after_steps(validate)
-            trainer.callback_metrics.update(
-                {name: torch.tensor(value) for name, value in values.items() if validate}
-            )
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items() if validate})
         stop, due = (
             self._interrupts.received,
             time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds,
@@ -347,10 +341,7 @@ class Sampler(Callback):
         if self._monitor:
             self._monitor.display.stop()
             self.summary = self._monitor.write_summary(status, warnings=[message])
-            command = (
-                self.resume_command
-                or f"trainer.fit(..., ckpt_path={str(self.directory / files.CHECKPOINT)!r})"
-            )
+            command = self.resume_command or f"trainer.fit(..., ckpt_path={str(self.directory / files.CHECKPOINT)!r})"
             print(f"{message} To continue:\n    {command}", file=sys.stderr)
 
     def _close(self) -> None:

@@ -84,9 +84,7 @@ class Chain:
         view = _KernelView(self, target)
         burn_in_left = max(0.0, 1 - self.step / max(self.plan.warm_up, 1))
         random = self._random.manual_seed(self._seeds[self.step])
-        self.kernel.transition(
-            self.state, view, self.step_sizes(1)[0], self.temperatures[1], random, burn_in_left
-        )
+        self.kernel.transition(self.state, view, self.step_sizes(1)[0], self.temperatures[1], random, burn_in_left)
         self.readings.add_loss(view.loss)
         self.readings.add("acceptance", self.state.extra["acceptance"].mean(), self.step >= self.plan.warm_up)
         self.end_step()
@@ -106,9 +104,7 @@ class Chain:
         if probing:
             counts, before = self.step >= self.plan.warm_up, self.state.position.clone()
             self.readings.add("configurational", (self.position * gradient).mean(), counts)
-        self.move(
-            gradient, step_size, self.temperatures[hot], self.noise[self.step] if hot else self._silence
-        )
+        self.move(gradient, step_size, self.temperatures[hot], self.noise[self.step] if hot else self._silence)
         if probing:
             energy = self.kernel.kinetic_energy(self.state, self.state.position - before, step_size)
             if energy is not None:
@@ -173,18 +169,14 @@ class Chain:
         buffers = self.weights.own_buffers() if settled else []
         if not math.isfinite(self.position.norm().item()) or any(buffer.isnan().any() for buffer in buffers):
             cause = "its weights are no longer finite"
-        elif settled and self.readings.loss_ran_away(
-            self.temperature * self.weights.size / self.potential.num_data
-        ):
+        elif settled and self.readings.loss_ran_away(self.temperature * self.weights.size / self.potential.num_data):
             cause = "its loss has grown over a hundredfold"
         else:
             return
         lr = self.step_size * self.potential.num_data
         cure = f"The step is too large: lower lr from {lr:.3g} to {lr / 10:.3g}, say."
         if not self.readings.first_loss.isfinite().all():
-            cure = (
-                "The loss was not finite even at the start: look for NaN in the data and the initial weights."
-            )
+            cure = "The loss was not finite even at the start: look for NaN in the data and the initial weights."
         raise DivergenceError(f"The chain diverged by step {self.step}: {cause}. {cure}")
 
     def state_dict(self) -> dict[str, Any]:

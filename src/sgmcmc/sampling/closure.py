@@ -58,13 +58,9 @@ class ClosureSource(Source):
         self._nominal_rows = getattr(loader, "batch_size", None)
         if isinstance(loader, Batches):
             if loader.batch_size % trainer.world_size:
-                raise SettingError(
-                    f"batch_size={loader.batch_size} must divide among {trainer.world_size} devices."
-                )
+                raise SettingError(f"batch_size={loader.batch_size} must divide among {trainer.world_size} devices.")
             self._nominal_rows = loader.batch_size // trainer.world_size
-        batch_size = self._nominal_rows and min(
-            self._nominal_rows * accumulate * trainer.world_size, num_data
-        )
+        batch_size = self._nominal_rows and min(self._nominal_rows * accumulate * trainer.world_size, num_data)
         if math.isfinite(trainer.num_training_batches):
             epoch, steps = (
                 math.ceil(trainer.num_training_batches / accumulate),
@@ -73,16 +69,10 @@ class ClosureSource(Source):
             self._check_coverage(loader, epoch)
         else:
             if trainer.max_steps < 0 and not batch_size:
-                raise SettingError(
-                    "This loader has no length and no batch_size: set the Trainer's max_steps."
-                )
+                raise SettingError("This loader has no length and no batch_size: set the Trainer's max_steps.")
             epoch = math.ceil(num_data / (batch_size or num_data))
             steps = trainer.max_steps if trainer.max_steps > 0 else trainer.max_epochs * epoch
-        notes = (
-            [f"Lightning's loop takes each step, which is slower, because {self._reason}."]
-            if self._reason
-            else []
-        )
+        notes = [f"Lightning's loop takes each step, which is slower, because {self._reason}."] if self._reason else []
         if not self._checked:
             notes.append(
                 "One datum is one item of the data set, and the training loss is taken as the mean of their negative "
@@ -151,9 +141,7 @@ class ClosureSource(Source):
     def warnings(self) -> list[str]:
         if self._skipped <= 0.1 * self.run.plan.steps + 10 * bool(self._scaler):
             return []
-        return [
-            f"{self._skipped} steps had no usable gradient: training_step returned None, or float16 overflowed."
-        ]
+        return [f"{self._skipped} steps had no usable gradient: training_step returned None, or float16 overflowed."]
 
     @torch.no_grad()
     def _transition(self) -> None:
@@ -174,9 +162,7 @@ class ClosureSource(Source):
         accumulate = self.trainer.accumulate_grad_batches
         factor = accumulate * self._unit / rows if accumulate > 1 else 1.0
         if self._mean_window and chain.temperature:
-            factor *= (
-                rows / self._mean_window
-            )  # So that the data of a short last batch count no more than others.
+            factor *= rows / self._mean_window  # So that the data of a short last batch count no more than others.
         if factor != 1:
             self._gradient.mul_(factor)
         self._add_own_prior()
@@ -199,11 +185,7 @@ class ClosureSource(Source):
         return [p.grad._version for p in self._parameters if p.grad is not None] if self._first_step else None
 
     def _check_coverage(self, loader: Any, epoch: int) -> None:
-        if (
-            not isinstance(loader, DataLoader)
-            or not loader.batch_size
-            or not hasattr(loader.sampler, "__len__")
-        ):
+        if not isinstance(loader, DataLoader) or not loader.batch_size or not hasattr(loader.sampler, "__len__"):
             return
         limited, rows = self.trainer.num_training_batches < len(loader), len(loader.sampler)
         dropped = loader.drop_last and rows % loader.batch_size
@@ -213,8 +195,6 @@ class ClosureSource(Source):
             and not (self.settings.num_data or self.trainer.fast_dev_run)
         ):
             option = "limit_train_batches" if limited else "drop_last"
-            raise SettingError(
-                f"With {option} and no shuffling, some data are never seen: pass shuffle=True."
-            )
+            raise SettingError(f"With {option} and no shuffling, some data are never seen: pass shuffle=True.")
         if not limited:
             self._mean_window = (rows - dropped) / epoch

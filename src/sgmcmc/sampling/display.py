@@ -23,44 +23,26 @@ class Display:
     def plan(self, run: Run, directory: Path) -> None:
         settings, workload, plan = run.settings, run.workload, run.plan
         chains = len(run.weights.position)
-        start = (
-            ""
-            if chains == 1
-            else ", each from a fresh initialisation"
-            if run.starts_apart
-            else ", from one start"
-        )
+        start = "" if chains == 1 else ", each from a fresh initialisation" if run.starts_apart else ", from one start"
         batch = f" in batches of {workload.batch_size}" if workload.batch_size else ""
         method = [repr(settings.kernel), repr(plan.schedule)]
-        method += [f"{settings.mass if isinstance(settings.mass, str) else 'given'} mass"] * (
-            settings.mass is not None
-        )
+        method += [f"{settings.mass if isinstance(settings.mass, str) else 'given'} mass"] * (settings.mass is not None)
         method += ["control variates"] * bool(settings.control_variates)
+        temperature = {0: "0 (optimisation)", 1.0: "1"}.get(settings.temperature)
+        epochs = round(plan.steps / workload.steps_per_epoch, 1)
         rows = [
             ("sampler", ", ".join(method)),
-            (
-                "likelihood",
-                run.identity["density"] or run.identity["likelihood"] or "exp(−the training loss)",
-            ),
+            ("likelihood", run.identity["density"] or run.identity["likelihood"] or "exp(−the training loss)"),
             ("prior", f"{run.prior_text} on {run.weights.size:,} parameters"),
             ("N", f"{workload.num_data:,}{batch}"),
-            (
-                "temperature",
-                f"{settings.temperature:g}"
-                + {0: " (optimisation)", 1: ""}.get(settings.temperature, " (not the Bayesian posterior)"),
-            ),  # type: ignore[call-overload]
-            (
-                "steps",
-                f"{plan.steps:,} ({plan.steps / workload.steps_per_epoch:,.4g} epochs), {plan.burn_in:,} of them burn-in",
-            ),
+            ("temperature", temperature or f"{settings.temperature:g} (not the Bayesian posterior)"),
+            ("steps", f"{plan.steps:,} ({epochs:,.10g} epochs), {plan.burn_in:,} of them burn-in"),
             ("samples", f"{len(plan.kept):,} × {chains} chain{'s' * (chains > 1)}{start}"),
             ("disk", f"{disk_needed(run) / 1e6:,.1f} MB in {directory}"),
         ]
         notes = [*workload.notes, *filter(None, [settings.kernel.caveat])]
         if run.chance:
-            notes.append(
-                f"Active {' and '.join(run.chance)} changes the target: the loss is averaged over it."
-            )
+            notes.append(f"Active {' and '.join(run.chance)} changes the target: the loss is averaged over it.")
         if run.chain.step:
             notes.append(f"Resumed at step {run.chain.step:,}.")
         grid = Table("Plan", "", box=None, pad_edge=False)
@@ -76,9 +58,7 @@ class Display:
         """`stored` counts only samples that are whole on disk."""
         step, plan = run.chain.step, run.plan
         phase = plan.phase(max(step - 1, 0)) if run.settings.temperature else "optimising"
-        self._progress.update(
-            self._task, completed=step, description=f"{phase}; {stored} saved", refresh=True
-        )
+        self._progress.update(self._task, completed=step, description=f"{phase}; {stored} saved", refresh=True)
         if self._bar and not self.console.is_terminal and 10 * step // plan.steps > self._tenths:
             self._tenths = 10 * step // plan.steps  # A log file gets ten lines in place of the bar.
             self.console.print(self._progress.get_renderable())
@@ -99,19 +79,12 @@ class Display:
             self.console.print(table(["", "posterior average", "last sample"], rows))
         if parameters := summary["parameters"]:
             header = ["parameter", *next(iter(parameters.values()))]
-            self.console.print(
-                table(header, [[name, *values.values()] for name, values in parameters.items()])
-            )
+            self.console.print(table(header, [[name, *values.values()] for name, values in parameters.items()]))
         if summary["diagnostics"]:
             self.console.print(
-                ", ".join(
-                    f"{name.replace('_', ' ')} {number(value)}"
-                    for name, value in summary["diagnostics"].items()
-                )
+                ", ".join(f"{name.replace('_', ' ')} {number(value)}" for name, value in summary["diagnostics"].items())
             )
-        self.console.print(
-            f"Verdict: {summary['verdict']}.", style="bold red" if summary["warnings"] else "bold"
-        )
+        self.console.print(f"Verdict: {summary['verdict']}.", style="bold red" if summary["warnings"] else "bold")
         for line in summary["warnings"]:
             self.console.print(f"WARNING: {line}", style="red")
         for line in summary["advice"]:

@@ -36,9 +36,7 @@ class Fusion:
         self._compiled: Callable[..., Any] | None = None
         self._silence = chain.position.new_zeros(self.width, *chain.position.shape)
         self._masks = (
-            (torch.arange(self.width) < torch.arange(self.width + 1)[:, None])
-            .to(chain.position.device)
-            .unbind()
+            (torch.arange(self.width) < torch.arange(self.width + 1)[:, None]).to(chain.position.device).unbind()
         )
         self._state: list[Tensor] = []
 
@@ -71,9 +69,7 @@ class Fusion:
         """Every tensor that a step changes, or that changes in place between steps, each once."""
         chain = self.chain
         parts = [chain.position, vars(chain.state), chain.weights.own_buffers(), chain.potential.precision]
-        self._state = list(
-            {id(p): p for p in tree_leaves(parts) if isinstance(p, Tensor) and p.numel()}.values()
-        )
+        self._state = list({id(p): p for p in tree_leaves(parts) if isinstance(p, Tensor) and p.numel()}.values())
         return self._state
 
     def _steps(
@@ -92,9 +88,7 @@ class Fusion:
             before = [tensor.clone() for tensor in changing] if index else []
             batch = (inputs, targets) if self.target.full_batch else (inputs[index], targets[index])
             loss, gradient = self.target.on_batch(chain.position, *batch, traceable=True)
-            chain.move(
-                chain.potential.gradient(chain.position, gradient), sizes[index], temperature, noise[index]
-            )
+            chain.move(chain.potential.gradient(chain.position, gradient), sizes[index], temperature, noise[index])
             chain.follow_kernel()
             for tensor, old in zip(changing, before, strict=False):
                 tensor.copy_(torch.where(mask[index], tensor, old))

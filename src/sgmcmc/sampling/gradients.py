@@ -52,12 +52,8 @@ class Gradients:
         position = position.detach().requires_grad_(differentiate)
         with torch.enable_grad():
             if len(position) == 1:
-                tensors = self.weights.views(position.squeeze(0)) | {
-                    name: b[0] for name, b in buffers.items()
-                }
-                losses = one(tensors, *((inputs, targets) if shared else (inputs[0], targets[0]))).unsqueeze(
-                    0
-                )
+                tensors = self.weights.views(position.squeeze(0)) | {name: b[0] for name, b in buffers.items()}
+                losses = one(tensors, *((inputs, targets) if shared else (inputs[0], targets[0]))).unsqueeze(0)
             else:
                 axes = (0, None, None) if shared else 0
                 losses = torch.vmap(one, axes, randomness="different")(

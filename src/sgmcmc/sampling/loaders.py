@@ -27,16 +27,12 @@ def count_data(loader: Any, given: int | None) -> int:
             )
         if isinstance(sampler, torch_data.SubsetRandomSampler | list | range):
             found = len(sampler)
-        elif isinstance(loader.dataset, torch_data.IterableDataset) or not isinstance(
-            sampler, _WHOLE_SAMPLERS
-        ):
+        elif isinstance(loader.dataset, torch_data.IterableDataset) or not isinstance(sampler, _WHOLE_SAMPLERS):
             found = _counted_by_itself(loader, sampler)
         elif loader.batch_sampler is not None:
             found = len(loader.dataset)  # type: ignore[arg-type]
     if not (given or found):
-        raise SettingError(
-            "The size of the training set cannot be read from this loader: pass Sampler(num_data=N)."
-        )
+        raise SettingError("The size of the training set cannot be read from this loader: pass Sampler(num_data=N).")
     return given or found or 0
 
 
@@ -46,9 +42,7 @@ def _counted_by_itself(loader: DataLoader, sampler: Any) -> int | None:
         return None
     if isinstance(loader.dataset, torch_data.IterableDataset):
         return None if torch.distributed.is_initialized() else len(loader.dataset)
-    return (
-        len(loader.dataset) if hasattr(sampler, "__len__") and len(sampler) == len(loader.dataset) else None
-    )
+    return len(loader.dataset) if hasattr(sampler, "__len__") and len(sampler) == len(loader.dataset) else None
 
 
 def index_sampler(loader: DataLoader) -> Any:
@@ -66,11 +60,7 @@ def is_unshuffled(loader: Any) -> bool:
 
 def tensors_of(loader: Any) -> list[torch.Tensor] | None:
     """The tensors behind a plain DataLoader of a TensorDataset, or of a Subset of one."""
-    if (
-        type(loader) is not DataLoader
-        or not loader.batch_size
-        or loader.collate_fn is not torch_data.default_collate
-    ):
+    if type(loader) is not DataLoader or not loader.batch_size or loader.collate_fn is not torch_data.default_collate:
         return None
     if type(loader.sampler) not in _WHOLE_SAMPLERS:
         return None
@@ -104,15 +94,11 @@ def held_out(trainer: Any, train: Split | None) -> dict[str, Any]:
     batches: dict[str, Any] = {}
     source = trainer.fit_loop.epoch_loop.val_loop._data_source
     if isinstance(trainer.datamodule, TensorData):
-        batches = {
-            name: split.chunks() for name, split in trainer.datamodule.splits.items() if name != "train"
-        }
+        batches = {name: split.chunks() for name, split in trainer.datamodule.splits.items() if name != "train"}
     elif source.is_defined() and isinstance(loader := source.dataloader(), DataLoader):
         batches["val"] = split.chunks() if (split := as_split(loader)) else _in_order(loader)
     if train and "val" in batches:
-        batches["train"] = train.take(
-            shuffled_rows(len(train))[:TRAIN_SCORED].to(train.targets.device)
-        ).chunks()
+        batches["train"] = train.take(shuffled_rows(len(train))[:TRAIN_SCORED].to(train.targets.device)).chunks()
     return batches
 
 

@@ -42,9 +42,7 @@ def check_loss(trainer: Any, module: Any, batch: Any, size: int) -> str | None:
             "Or use BayesianModule(network, Normal()), which samples sigma too."
         )
     random_part = 10 * abs(again - first)
-    if abs(twice - first) > 0.02 * abs(first) + random_part and (
-        not random_part or abs(twice / first - 2) < 0.2
-    ):
+    if abs(twice - first) > 0.02 * abs(first) + random_part and (not random_part or abs(twice / first - 2) < 0.2):
         raise SettingError(
             f"The training loss is summed over the batch: it goes from {first:.4g} to {twice:.4g} when the batch is "
             "repeated. The chain would be too cold. Return the mean over the batch (reduction='mean')."
@@ -101,9 +99,6 @@ def _is_bare_error(node: Any) -> bool:
         return True
     return _kind(node) == "Mean" and any(
         _kind(child) in _ERROR_LOSSES
-        or (
-            _kind(child) in ("Pow", "Abs")
-            and any(_kind(inner) in ("Sub", "Rsub") for inner in _inputs(child))
-        )
+        or (_kind(child) in ("Pow", "Abs") and any(_kind(inner) in ("Sub", "Rsub") for inner in _inputs(child)))
         for child in _inputs(node)
     )

@@ -44,14 +44,10 @@ def given_root(mass: Any, weights: Weights) -> tuple[Tensor, bool]:
     if isinstance(mass, dict):
         if mass.keys() != weights.parameters.keys():
             raise SettingError(f"A mass by name must name exactly: {', '.join(weights.parameters)}.")
-        mass = torch.cat(
-            [torch.full([p.numel()], float(mass[name])) for name, p in weights.parameters.items()]
-        )
+        mass = torch.cat([torch.full([p.numel()], float(mass[name])) for name, p in weights.parameters.items()])
     mass = torch.as_tensor(mass).to(position)
     if mass.shape not in [(weights.size,), (weights.size, weights.size)]:
-        raise SettingError(
-            f"mass must hold {weights.size} numbers, or their square matrix, not {list(mass.shape)}."
-        )
+        raise SettingError(f"mass must hold {weights.size} numbers, or their square matrix, not {list(mass.shape)}.")
     dense = mass.ndim == 2
     root = inverse_root(mass) if dense else mass.rsqrt()
     if not root.isfinite().all() or (dense and not torch.allclose(mass, mass.T)):
@@ -68,9 +64,7 @@ def learned_root(kind: str, squares: Tensor, sizes: list[int]) -> Tensor:
         mass = squares / squares.diagonal().mean()
         return inverse_root(mass + 1e-4 * torch.diag(mass.diagonal() + 1e-4))
     if kind == "tensor":
-        squares = torch.cat(
-            [part.mean(1, keepdim=True).expand_as(part) for part in squares.split(sizes, 1)], 1
-        )
+        squares = torch.cat([part.mean(1, keepdim=True).expand_as(part) for part in squares.split(sizes, 1)], 1)
     size = squares.sqrt()
     typical = squares.sum(1, keepdim=True) / size.sum(1, keepdim=True)
     return (size / typical).nan_to_num(1).clamp_min(0.01).rsqrt()

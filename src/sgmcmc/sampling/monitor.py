@@ -33,9 +33,7 @@ class Monitor:
         self.directory: Path = store.directory
         likelihood = run.likelihood
         self.evaluations = {
-            name: Evaluation(run.weights, likelihood, batches)
-            for name, batches in held_out.items()
-            if likelihood
+            name: Evaluation(run.weights, likelihood, batches) for name, batches in held_out.items() if likelihood
         }
         self._test = self.evaluations.pop("test", None)
         self.seconds = {"total": 0.0, "sampling": 0.0}
@@ -81,9 +79,7 @@ class Monitor:
             if hasattr(logger.experiment, "add_text"):  # TensorBoard's HParams tab needs the metrics named.
                 logger.log_hyperparams(self._hyperparameters() | labels, scalars, step=self.run.chain.step)
                 lines = [findings["verdict"], *findings["warnings"], *findings["advice"]]
-                logger.experiment.add_text(
-                    "verdict", "\n".join(f"    {line}" for line in lines), self.run.chain.step
-                )
+                logger.experiment.add_text("verdict", "\n".join(f"    {line}" for line in lines), self.run.chain.step)
             else:
                 logger.log_hyperparams(self._hyperparameters() | labels)
                 logger.log_metrics(scalars, step=self.run.chain.step)

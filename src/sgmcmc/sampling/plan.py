@@ -45,17 +45,13 @@ class Plan:
         spans = cls(schedule, first, [(steps, 0)])._open_spans(0, steps)
         room = sum(map(len, spans))
         if not room:
-            raise SettingError(
-                f"This plan keeps no sample: all {steps} steps are burn-in or exploration. Run longer."
-            )
+            raise SettingError(f"This plan keeps no sample: all {steps} steps are burn-in or exploration. Run longer.")
         return cls(schedule, first, [(steps, samples or min(usual_samples or len(spans), room))])
 
     def extended(self, steps: int, samples: int | None) -> "Plan":
         """The plan with steps appended, and draws at the same rate unless a larger total is given."""
         if steps < self.steps:
-            raise SettingError(
-                f"This run is planned for {self.steps} steps. It can be extended, not cut to {steps}."
-            )
+            raise SettingError(f"This run is planned for {self.steps} steps. It can be extended, not cut to {steps}.")
         given = samples is not None and samples not in (self.segments[0][1], len(self.kept))
         if given and (steps == self.steps or (samples or 0) < len(self.kept)):
             raise SettingError(
@@ -64,14 +60,8 @@ class Plan:
         if steps == self.steps:
             return self
         longer = Plan(self.schedule, self.burn_in, [*self.segments, (steps, 0)])
-        before, added = (
-            sum(map(len, longer._open_spans(*part))) for part in [(0, self.steps), (self.steps, steps)]
-        )
-        draws = (
-            (samples or 0) - len(self.kept)
-            if given
-            else min(added, max(1, round(len(self.kept) * added / before)))
-        )
+        before, added = (sum(map(len, longer._open_spans(*part))) for part in [(0, self.steps), (self.steps, steps)])
+        draws = (samples or 0) - len(self.kept) if given else min(added, max(1, round(len(self.kept) * added / before)))
         return Plan(self.schedule, self.burn_in, [*self.segments, (steps, draws)])
 
     def has_noise(self, step: int) -> bool:
@@ -113,7 +103,5 @@ def _spread(draws: int, spans: list[range]) -> list[int]:
     totals = [(2 * draws * steps + room) // (2 * room) for steps in accumulate(map(len, spans))]
     shares = [total - before for before, total in zip([0, *totals], totals, strict=False)]
     return [
-        span[(k + 1) * len(span) // share - 1]
-        for span, share in zip(spans, shares, strict=True)
-        for k in range(share)
+        span[(k + 1) * len(span) // share - 1] for span, share in zip(spans, shares, strict=True) for k in range(share)
     ]

@@ -92,9 +92,7 @@ class Potential:
     def quantities(self) -> Tensors:
         if not isinstance(self.prior, GaussianGamma):
             return {}
-        return {
-            f"precision/{name}": value for name, value in zip(self._names, self.precisions.T, strict=True)
-        }
+        return {f"precision/{name}": value for name, value in zip(self._names, self.precisions.T, strict=True)}
 
     def state_dict(self) -> dict[str, Any]:
         return {"precisions": self.precisions, "mean": self.mean}

@@ -39,9 +39,7 @@ class Readings:
 
     def take(self) -> dict[str, float]:
         """Means since the last call."""
-        values = means(self.recent) | (
-            {"loss": self._loss_sum.mean().item() / self._losses} if self._losses else {}
-        )
+        values = means(self.recent) | ({"loss": self._loss_sum.mean().item() / self._losses} if self._losses else {})
         self.recent, self._losses = {}, 0
         self._loss_sum.zero_()
         return values

@@ -17,9 +17,7 @@ def open_store(run: Run, directory: Path, run_id: str | None, restart: bool) -> 
     `restart` takes over a folder whose run was killed before its first checkpoint.
     """
     weights, buffers = run.weights, run.weights.buffers()
-    example = {
-        name: tensor[None].cpu() for name, tensor in (weights.views(weights.position) | buffers).items()
-    }
+    example = {name: tensor[None].cpu() for name, tensor in (weights.views(weights.position) | buffers).items()}
     planned = {
         "version": __version__,
         "steps": run.plan.steps,
@@ -31,13 +29,9 @@ def open_store(run: Run, directory: Path, run_id: str | None, restart: bool) -> 
         shutil.disk_usage(directory).free,
     )
     if needed > free:
-        raise StoreError(
-            f"The samples need {needed / 1e9:.1f} GB and {directory} has {free / 1e9:.1f}: keep fewer."
-        )
+        raise StoreError(f"The samples need {needed / 1e9:.1f} GB and {directory} has {free / 1e9:.1f}: keep fewer.")
     if not run_id and not (restart and (directory / "samples" / "manifest.json").exists()):
-        store.create(
-            directory, {"target": run.identity, "chains": len(weights.position), **planned}, weights.fixed()
-        )
+        store.create(directory, {"target": run.identity, "chains": len(weights.position), **planned}, weights.fixed())
     writer = store.Writer(directory)
     if run_id not in (None, writer.manifest["id"]) or writer.count < run.chain.draws:
         raise StoreError(f"The checkpoint's samples are not in {directory}: give the folder of its own run.")
@@ -45,9 +39,7 @@ def open_store(run: Run, directory: Path, run_id: str | None, restart: bool) -> 
     if writer.count > run.chain.draws:
         stored = writer.column("draw/step").tolist()
         if stored != [step + 1 for step in run.plan.kept[: len(stored)]]:
-            raise SettingError(
-                f"This run has draws from a plan of {writer.manifest['steps']} steps: ask for as many."
-            )
+            raise SettingError(f"This run has draws from a plan of {writer.manifest['steps']} steps: ask for as many.")
     writer.update_manifest(**planned)
     writer.unpack = partial(_unpack, run, writer.fixed(buffers.__contains__))
     run.chain.on_draw = writer.append
@@ -64,9 +56,7 @@ def _quantities(run: Run, draws: Tensors) -> Tensors:
         return {}
     shape = next(iter(draws.values())).shape[:2]
     frozen = {name: p for name, p in run.module.named_parameters() if run.small and not p.requires_grad}
-    return run.module.quantities(
-        {name: p.cpu().expand(*shape, *p.shape) for name, p in frozen.items()} | draws
-    )
+    return run.module.quantities({name: p.cpu().expand(*shape, *p.shape) for name, p in frozen.items()} | draws)
 
 
 def _unpack(run: Run, initial_buffers: Tensors, draws: Tensors) -> Tensors:
@@ -75,9 +65,7 @@ def _unpack(run: Run, initial_buffers: Tensors, draws: Tensors) -> Tensors:
     buffers = {name: draws.pop(f"buffer/{name}") for name in initial_buffers}
     groups: dict[str, Tensors] = {
         "parameter": parameters,
-        "buffer": {
-            name: buffer for name, buffer in buffers.items() if (buffer != initial_buffers[name]).any()
-        },
+        "buffer": {name: buffer for name, buffer in buffers.items() if (buffer != initial_buffers[name]).any()},
         "quantity": _quantities(run, parameters | buffers),
         "draw": {
             "step": step.long(),
@@ -86,6 +74,4 @@ def _unpack(run: Run, initial_buffers: Tensors, draws: Tensors) -> Tensors:
             "cycle": cycle.long(),
         },
     }
-    return draws | {
-        f"{kind}/{name}": tensor for kind, group in groups.items() for name, tensor in group.items()
-    }
+    return draws | {f"{kind}/{name}": tensor for kind, group in groups.items() for name, tensor in group.items()}

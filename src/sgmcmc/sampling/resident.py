@@ -45,8 +45,7 @@ def obstacle(trainer: Any, module: Any, settings: Settings, loader: Any) -> str 
         "it runs on several devices": trainer.world_size > 1,
         f"precision is {trainer.precision}": "mixed" in str(trainer.precision),
         "accumulate_grad_batches is set": trainer.accumulate_grad_batches > 1,
-        "limit_train_batches is set": trainer.limit_train_batches != 1
-        or isinstance(trainer.limit_train_batches, int),
+        "limit_train_batches is set": trainer.limit_train_batches != 1 or isinstance(trainer.limit_train_batches, int),
         "limit_val_batches is set": trainer.limit_val_batches not in (0, 1),
         "val_check_interval is a time": not isinstance(trainer.val_check_interval, int | float),
         "reload_dataloaders_every_n_epochs is set": trainer.reload_dataloaders_every_n_epochs,
@@ -59,10 +58,7 @@ def obstacle(trainer: Any, module: Any, settings: Settings, loader: Any) -> str 
 def _works_with_blocks(callback: Any) -> bool:
     if is_a(callback, "ModelCheckpoint"):  # Lightning's default one saves only the end.
         return not (
-            callback.monitor
-            or callback._every_n_train_steps
-            or callback.save_top_k != 1
-            or callback.every_n_epochs > 1
+            callback.monitor or callback._every_n_train_steps or callback.save_top_k != 1 or callback.every_n_epochs > 1
         )
     return is_a(callback, "Sampler", "ProgressBar", "Timer")
 
@@ -97,9 +93,7 @@ class ResidentSource(Source):
         epoch = 1 if isinstance(self.settings.kernel, CorrectedKernel) else -(-len(self.data) // batch_size)
         limits = [self.trainer.max_steps, (self.trainer.max_epochs or -1) * epoch]
         steps = min(limit for limit in limits if limit > 0)
-        return Workload(
-            len(self.data), batch_size, epoch, steps, self.data.fingerprint(), bool(self.data.augment)
-        )
+        return Workload(len(self.data), batch_size, epoch, steps, self.data.fingerprint(), bool(self.data.augment))
 
     def attach(self, run: Run) -> None:
         self.run, wanted = run, self.settings.compile
@@ -125,11 +119,7 @@ class ResidentSource(Source):
         assert run and run.target
         chain, deadline = run.chain, time.perf_counter() + BLOCK_SECONDS
         pauses = [chain.readings.every, self.validate_every]
-        stop = (
-            min(run.plan.steps, *(chain.step - chain.step % every + every for every in pauses))
-            if chain.step
-            else 1
-        )
+        stop = min(run.plan.steps, *(chain.step - chain.step % every + every for every in pauses)) if chain.step else 1
         with torch.no_grad():
             while chain.step < stop:
                 if not (self.fusion and self.fusion.advance(stop)):

@@ -72,9 +72,7 @@ class Run:
         return self.target.gradients if self.target else self.chain.step
 
     def state_dict(self) -> dict[str, Any]:
-        target = self.target and {
-            name: getattr(self.target, name) for name in ("batches", "gradients", "anchor")
-        }
+        target = self.target and {name: getattr(self.target, name) for name in ("batches", "gradients", "anchor")}
         return {
             "seed": self.seed,
             "method": self._method(),
@@ -127,21 +125,15 @@ class Run:
         if saved:
             return Plan(schedule, **saved["plan"]).extended(steps, settings.samples)
         usual = 200 if self.small else 24 if isinstance(schedule, Cyclical) else 40
-        return Plan.new(
-            schedule, steps, settings.burn_in, settings.samples, usual if settings.temperature else None
-        )
+        return Plan.new(schedule, steps, settings.burn_in, settings.samples, usual if settings.temperature else None)
 
     def _target(self, data: Split | None) -> ResidentTarget | None:
         if data is None:
             return None
         assert isinstance(self.module, BayesianModule) and self.workload.batch_size
         # Reshuffled batches cancel each other's noise over a pass, which these methods do not allow for.
-        independent = isinstance(self.settings.kernel, CorrectedKernel) or bool(
-            self.settings.kernel.noise_estimate
-        )
-        order = BatchOrder(
-            len(data), self.workload.batch_size, self.seed, len(self.weights.position), independent
-        )
+        independent = isinstance(self.settings.kernel, CorrectedKernel) or bool(self.settings.kernel.noise_estimate)
+        order = BatchOrder(len(data), self.workload.batch_size, self.seed, len(self.weights.position), independent)
         order.device = self.weights.position.device
         return ResidentTarget(self.module, self.weights, data.to(order.device), order)
 
@@ -159,13 +151,9 @@ class Run:
                 f"Metropolis cannot explore {size:,} parameters (its limit is {METROPOLIS_LIMIT:,}). Use sghmc."
             )
         if isinstance(settings.mass, str) and settings.mass == "dense" and size > DENSE_LIMIT:
-            raise SettingError(
-                f"A dense mass is for at most {DENSE_LIMIT:,} parameters, not {size:,}. Use 'diagonal'."
-            )
+            raise SettingError(f"A dense mass is for at most {DENSE_LIMIT:,} parameters, not {size:,}. Use 'diagonal'.")
         if corrected and not all(map(self.plan.has_noise, [0, self.plan.warm_up // 2])):
-            raise SettingError(
-                f"{name} has no noiseless phase: set the schedule's exploration and warm_start to 0."
-            )
+            raise SettingError(f"{name} has no noiseless phase: set the schedule's exploration and warm_start to 0.")
 
     def _equip(self) -> None:
         settings, chain, target = self.settings, self.chain, self.target

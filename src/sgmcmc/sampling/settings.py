@@ -40,9 +40,7 @@ class Settings:
         kinds = {"kernel": Kernel, "schedule": Schedule, "prior": Prior, "likelihood": Likelihood}
         for name, kind in kinds.items():
             if not isinstance(getattr(self, name), kind | None):  # type: ignore[operator]
-                raise SettingError(
-                    f"{name} must be an instance of a {name.title()}, not {getattr(self, name)!r}."
-                )
+                raise SettingError(f"{name} must be an instance of a {name.title()}, not {getattr(self, name)!r}.")
         for name, least in [("samples", 1), ("chains", 1), ("num_data", 1), ("seed", 0)]:
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
@@ -55,13 +53,9 @@ class Settings:
         if isinstance(self.mass, str):
             check_choice("mass", self.mass, LEARNED_MASSES)
         if isinstance(self.kernel, SGD) and self.temperature:
-            raise SettingError(
-                f"SGD is an optimiser, at temperature 0. For {self.temperature}, use sgld or sghmc."
-            )
+            raise SettingError(f"SGD is an optimiser, at temperature 0. For {self.temperature}, use sgld or sghmc.")
         if isinstance(self.kernel, CorrectedKernel) and not self.temperature:
-            raise SettingError(
-                f"{type(self.kernel).__name__} needs a temperature above 0. To optimise, use sgd."
-            )
+            raise SettingError(f"{type(self.kernel).__name__} needs a temperature above 0. To optimise, use sgd.")
 
     @property
     def needs_resident_data(self) -> str | None:

@@ -36,9 +36,7 @@ class Source:
         elif isinstance(interval, float) and interval < 1:
             self.validate_every = max(1, int(interval * epoch))
         else:
-            self.validate_every = epoch * (
-                epochs if (epochs or 1) > 1 else -(-horizon // (VALIDATIONS * epoch))
-            )
+            self.validate_every = epoch * (epochs if (epochs or 1) > 1 else -(-horizon // (VALIDATIONS * epoch)))
 
     def before_batch(self, batch: Any) -> str | None:
         """May return a note for the user."""

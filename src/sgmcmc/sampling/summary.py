@@ -38,14 +38,10 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
                 columns["dispersion"], diagnostics["configurational_temperature"] = spread
                 verdict.judge_spread(dict(zip(names, spread[0].tolist(), strict=True)))
                 spread_known = True
-        parameters = {
-            name: {key: column[i].item() for key, column in columns.items()} for i, name in enumerate(names)
-        }
+        parameters = {name: {key: column[i].item() for key, column in columns.items()} for i, name in enumerate(names)}
     elif temperature and trace is not None:
         r_hat, ess = convergence(trace.unflatten(0, (posterior.num_draws, -1)).transpose(0, 1))
-        r_hat, ess = (
-            values[~np.isnan(values)] if np.isfinite(values).any() else values for values in (r_hat, ess)
-        )
+        r_hat, ess = (values[~np.isnan(values)] if np.isfinite(values).any() else values for values in (r_hat, ess))
         diagnostics |= {"r_hat": float(np.median(r_hat)), "ess": float(np.median(ess))}
         verdict.judge_mixing(diagnostics["r_hat"], "held-out predictions", posterior.num_chains)
     elif temperature:
@@ -53,22 +49,16 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
     if temperature and not spread_known and "kinetic_temperature" in diagnostics:
         verdict.judge_heat(diagnostics["kinetic_temperature"] / temperature)
     if diagnostics.get("acceptance", 1) < 0.02:
-        verdict.warnings.append(
-            "Almost no proposal was accepted: lower the step size, or leave it to be adapted."
-        )
+        verdict.warnings.append("Almost no proposal was accepted: lower the step size, or leave it to be adapted.")
     if caveat := temperature and run.settings.kernel.caveat:
         verdict.warnings.append(caveat)
-    label = (
-        "unreliable" if verdict.warnings else "no problem found" if temperature else "optimised, not sampled"
-    )
+    label = "unreliable" if verdict.warnings else "no problem found" if temperature else "optimised, not sampled"
     return {"parameters": parameters, "diagnostics": diagnostics, "verdict": label, **vars(verdict)}
 
 
 def _named_scalars(run: Run, posterior: Posterior) -> tuple[list[str], Tensor]:
     """The module's own quantities if they are as many as its parameters; else those and the raw tensors."""
-    tensors = {
-        name: posterior.draws(name) for name in posterior.quantities if not name.startswith("precision/")
-    }
+    tensors = {name: posterior.draws(name) for name in posterior.quantities if not name.startswith("precision/")}
     if sum(tensor[0, 0].numel() for tensor in tensors.values()) < run.weights.size:
         raw = [name for name in posterior.names if name != "likelihood.log_sigma"]
         tensors = {name.removeprefix("network."): posterior.draws(name) for name in raw} | tensors
@@ -85,18 +75,12 @@ def _dispersion(run: Run, posterior: Posterior, quantities: Tensor) -> tuple[Ten
     size, live = run.weights.size, run.weights.position
     if not run.target or run.chain.gibbs_steps or run.chance or len(quantities) < 10 * size:
         return None
-    count = min(
-        len(quantities), 20_000, max(20 * size, int(DISPERSION_WORK / (run.workload.num_data * size)))
-    )
+    count = min(len(quantities), 20_000, max(20 * size, int(DISPERSION_WORK / (run.workload.num_data * size))))
     rows = torch.linspace(0, len(quantities) - 1, count, dtype=torch.float64).long()
     chain, draw = rows // posterior.num_draws, rows % posterior.num_draws
-    positions = torch.cat(
-        [posterior.draws(name)[chain, draw].reshape(count, -1) for name in posterior.names], 1
-    )
+    positions = torch.cat([posterior.draws(name)[chain, draw].reshape(count, -1) for name in posterior.names], 1)
     spent = run.target.gradients
     groups = positions.to(live).split(max(64, 2**18 // run.workload.num_data))
-    gradients = torch.cat(
-        [run.chain.potential.gradient(group, run.target.full(group)[1]) for group in groups]
-    )
+    gradients = torch.cat([run.chain.potential.gradient(group, run.target.full(group)[1]) for group in groups])
     run.target.gradients = spent  # Checking the samples is no part of drawing them.
     return dispersion(positions, gradients.cpu(), quantities[rows], run.settings.temperature)

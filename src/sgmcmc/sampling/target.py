@@ -68,9 +68,7 @@ class ResidentTarget:
             for inputs, targets in self._chunks:
                 loss, *gradient = self._gradients(position, inputs, targets, True, differentiate)
                 parts = [part * (len(targets) / len(self.data)) for part in (loss.double(), *gradient)]
-                totals = (
-                    [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
-                )
+                totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
         return tuple(totals)
 
     def set_anchor(self, anchor: Tensor) -> None:
@@ -95,10 +93,6 @@ class ResidentTarget:
         with evaluating(self.module):
             for chain in range(len(self.weights.position)):
                 self.weights.bind(chain)
-                squares = sum(
-                    likelihood.residuals(self.module(x), y).square().sum().item() for x, y in self._chunks
-                )
-                precision = likelihood.sigma.redraw(
-                    self.data.targets.numel(), np.array(squares), temperature, random
-                )
+                squares = sum(likelihood.residuals(self.module(x), y).square().sum().item() for x, y in self._chunks)
+                precision = likelihood.sigma.redraw(self.data.targets.numel(), np.array(squares), temperature, random)
                 likelihood.log_sigma.fill_(-np.log(precision) / 2)

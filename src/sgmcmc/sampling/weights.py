@@ -49,9 +49,7 @@ class Weights:
 
     def buffers(self) -> Tensors:
         """Every chain's buffers, such as BatchNorm's statistics: [chains, *shape]."""
-        return self._buffers or {
-            name: self.module.get_buffer(name).unsqueeze(0) for name in self._buffer_names
-        }
+        return self._buffers or {name: self.module.get_buffer(name).unsqueeze(0) for name in self._buffer_names}
 
     def own_buffers(self) -> list[Tensor]:
         """The tensors of which `buffers` are views."""

@@ -31,6 +31,4 @@ def reproduce(name: str, runs_folder: Path, console: Console, load: Loader) -> N
     write_json(runs_folder / f"{name}.json", rows)
     with SummaryWriter(str(runs_folder / "figure")) as writer:
         writer.add_figure(name, figure)
-    console.print(
-        table(list(rows[0]), [list(row.values()) for row in rows]), f"Drew {runs_folder / name}.png"
-    )
+    console.print(table(list(rows[0]), [list(row.values()) for row in rows]), f"Drew {runs_folder / name}.png")

@@ -23,9 +23,7 @@ def figure4(runs: list[StoredRun]) -> Drawing:
         epochs = run.posterior.steps[0].numpy() * data.batch_size / len(data.splits["train"])
         axes.plot(epochs, errors[:: run.summary["chains"]], label=run.label, lw=1.2)
         nll = run.summary["metrics"]["test/last/nll" if optimiser else "test/nll"]
-        rows.append(
-            {"method": run.label, "epochs": round(epochs[-1]), "test error, %": errors[-1], "test NLL": nll}
-        )
+        rows.append({"method": run.label, "epochs": round(epochs[-1]), "test error, %": errors[-1], "test NLL": nll})
     axes.set(xlabel="epoch", ylabel="test error, %", ylim=(1.4, 4))
     axes.legend()
     return figure, rows
@@ -40,9 +38,7 @@ def table1(runs: list[StoredRun]) -> Drawing:
         row = {"method": label, "steps": summaries[0]["steps"], "folds": len(errors)}
         rows.append(row | {"test RMSE": np.mean(errors), "standard error": se})
     figure, axes = canvas(width=6.4, height=1.6)
-    cells = [
-        [f"{value:.4f}" if isinstance(value, float) else value for value in row.values()] for row in rows
-    ]
+    cells = [[f"{value:.4f}" if isinstance(value, float) else value for value in row.values()] for row in rows]
     axes.table(cells, colLabels=list(rows[0]), loc="center", cellLoc="center").scale(1, 1.5)
     axes.set_axis_off()
     return figure, rows

@@ -36,9 +36,7 @@ def figure2(runs: list[StoredRun]) -> Drawing:
         colours = panel.scatter(theta[::5], momentum[::5], c=np.arange(0, len(theta), 5), s=2)
         panel.set(title=run.label, xlabel="θ", aspect="equal")
         energy = (theta**2 + momentum**2) / 2
-        rows.append(
-            {"dynamics": run.label, "mean energy, last third": float(energy[-len(energy) // 3 :].mean())}
-        )
+        rows.append({"dynamics": run.label, "mean energy, last third": float(energy[-len(energy) // 3 :].mean())})
     axes[0, 0].set_ylabel("momentum r")
     figure.colorbar(colours, label="step", shrink=0.8)
     return figure, rows
@@ -48,9 +46,7 @@ def figure3(runs: list[StoredRun]) -> Drawing:
     figure, (left, right) = canvas(1, 2, 5, 4.2)
     rows = [_covariance_error(run) for run in runs if run.summary["chains"] > 1]
     for colour, label in enumerate(dict.fromkeys(row["sampler"] for row in rows)):
-        time, error, se, exact = np.array(
-            [list(row.values())[2:] for row in rows if row["sampler"] == label]
-        ).T
+        time, error, se, exact = np.array([list(row.values())[2:] for row in rows if row["sampler"] == label]).T
         left.errorbar(time, error, 2 * se, fmt="o", color=f"C{colour}", label=f"{label}, ± 2 s.e.", capsize=2)
         left.plot(time, exact, "x--", color=f"C{colour}", label=f"{label}, exact")
     left.set(xlabel="autocorrelation time", ylabel="mean absolute covariance error", yscale="log")
@@ -77,9 +73,7 @@ def _covariance_error(run: StoredRun) -> dict:
     return {
         "sampler": run.label,
         "k": run.config["k"],
-        "autocorrelation time": draws.shape[1]
-        * draws.mean(1).square().mean().item()
-        / each[:, [0, 1], [0, 1]].mean(),
+        "autocorrelation time": draws.shape[1] * draws.mean(1).square().mean().item() / each[:, [0, 1], [0, 1]].mean(),
         "error": np.abs(each.mean(0) - COVARIANCE).mean(),
         "standard error": each.std(0).mean() / len(each) ** 0.5,
         "Lyapunov": np.abs(exact - COVARIANCE).mean(),

@@ -42,9 +42,7 @@ def _exact_posterior(x: np.ndarray, y: np.ndarray) -> tuple[dict[str, tuple[Any,
     variance = stats.invgamma(freedom / 2, scale=squares / 2)
     sigma = variance.expect(np.sqrt)
     sds = np.sqrt([*covariance.diagonal(), variance.mean() - sigma**2])
-    return dict(
-        zip(["intercept", "x", "sigma"], zip([*means, sigma], sds, strict=True), strict=True)
-    ), covariance
+    return dict(zip(["intercept", "x", "sigma"], zip([*means, sigma], sds, strict=True), strict=True)), covariance
 
 
 def cifar(runs: list[StoredRun]) -> Drawing:

@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from sgmcmc.data import images, movielens
+from sgmcmc.data.tensors import Split
+
+
+@pytest.fixture
+def small_data(monkeypatch):
+    """A few random images and ratings in place of the downloads."""
+
+    def read_images(self, train):
+        random = torch.Generator().manual_seed(int(train))
+        shape = (1, 28, 28) if self.source == "MNIST" else (3, 32, 32)
+        return Split(torch.randint(256, (12, *shape), generator=random, dtype=torch.uint8), torch.arange(12) % 10)
+
+    monkeypatch.setattr(images._Images, "_read", read_images)
+    monkeypatch.setattr(images, "VALIDATION", 4)
+    table = torch.cartesian_prod(torch.arange(60), torch.arange(40))
+    monkeypatch.setattr(movielens.MovieLens, "_read", lambda self: torch.cat([table, table[:, :1] % 5 + 1], 1).numpy())

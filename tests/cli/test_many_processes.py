@@ -1,0 +1,78 @@
+"""DDP on two gloo ranks, and Hydra's launchers."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, Conjugate, assert_same_draws, summary
+
+from sgmcmc import Posterior
+from sgmcmc.cli.train import train
+
+JOB = ["sampler=sghmc", "sampler.chains=1", "trainer.max_steps=60", "data.batch_size=10", "model.prior=gaussian_gamma"]
+STRANGER = """
+import os, signal, sys, pytorch_lightning as pl, torch
+from helpers import Conjugate, Regression, fit
+from sgmcmc import SGHMC
+
+class Preempted(Regression):
+    def on_train_batch_start(self, batch, index):
+        if self.global_rank == 1 and self.global_step == 290 and "first" in sys.argv:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def on_fit_end(self):
+        torch.save(self.linear.weight, f"rank{self.global_rank}.pt")
+
+problem = Conjugate()
+trainer = {"strategy": "ddp", "devices": 2}
+checkpoint = None if "first" in sys.argv else "run/resume.ckpt"
+options = {"steps": 700, "prior": problem.prior, "trainer": trainer, "ckpt_path": checkpoint}
+fit(Preempted(problem), problem.loader(16), SGHMC(4e-4), **options)
+"""
+
+
+def command(*arguments):
+    subprocess.run([sys.executable, ROOT / "train.py", *arguments], check=True, timeout=240)
+
+
+def test_two_ranks_stop_together_resume_and_give_the_conjugate_posterior(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    Path("theirs.py").write_text(STRANGER)
+    assert subprocess.run([sys.executable, "theirs.py", "first"], timeout=240).returncode
+    assert (summary()["status"], summary()["steps"]) == ("interrupted", 300)
+    subprocess.run([sys.executable, "theirs.py"], check=True, timeout=240)
+    posterior, problem = Posterior.load("run"), Conjugate()
+    assert problem.matches(posterior), problem.found
+    assert (posterior.target["num_data"], posterior.num_draws, len(posterior.steps.unique())) == (100, 40, 40)
+    assert torch.equal(torch.load("rank0.pt"), torch.load("rank1.pt"))
+
+
+def test_a_ddp_sweep_gives_a_single_processs_chains_and_metrics():
+    command("-m", *JOB, "trainer=ddp", "trainer.accelerator=cpu", "seed=0,1", "hydra.sweep.dir=sweep")
+    train([*JOB, "seed=1", "hydra.run.dir=alone"])
+    second = "sweep/linear_regression_sghmc_seed=1"
+    assert_same_draws(Posterior.load(second), Posterior.load("alone"), rtol=1e-6, atol=1e-8)
+    assert summary(second)["metrics"] == pytest.approx(summary("alone")["metrics"])
+    assert len(list(Path().rglob("summary.json"))) == 3 and not Path("logs").exists()
+
+
+@pytest.mark.parametrize(
+    "launcher", [["launcher=joblib"], ["hydra/launcher=submitit_local"]], ids=["joblib", "submitit"]
+)
+def test_launchers_spread_chains_and_continue_an_unfinished_one(launcher):
+    """A requeued job is the same call on the same folder, as the first job is here."""
+    train(["-m", *JOB, "seed=range(1)", "hydra.sweep.dir=sweep"])
+    first = Posterior.load("sweep").draws("x")
+    longer = [argument.replace("=60", "=90") for argument in JOB]
+    command("-m", *longer, *launcher, "seed=0,1", "hydra.sweep.dir=sweep")
+    resumed = Posterior.load("sweep/linear_regression_sghmc_seed=0")
+    assert torch.equal(resumed.draws("x")[:, :48], first) and resumed.steps.max() == 90
+    with pytest.warns(UserWarning, match="Pooling uses the first 72"):
+        assert Posterior.load("sweep").draws("x").shape == (2, 72)
+
+
+def test_the_slurm_config_composes(capsys):
+    train(["launcher=slurm", "--cfg", "hydra", "--package", "hydra.launcher"])
+    assert "SlurmLauncher" in capsys.readouterr().out
