@@ -17,6 +17,7 @@ _EXPORTS = {
         "SGHMC",
         "SGLD",
         "SGNHT",
+        "Auto",
         "Kernel",
         "Metropolis",
         "NaiveSGHMC",

@@ -29,7 +29,11 @@ class Constant:
         return 0
 
     def noisy_spans(self, stop: int, horizon: int) -> list[range]:
-        """The steps before `stop` that have noise, and from which draws may be kept."""
+        """The steps before `stop` that have noise."""
+        return self.sampling_spans(stop, horizon)
+
+    def sampling_spans(self, stop: int, horizon: int) -> list[range]:
+        """The steps before `stop` from which draws may be kept."""
         return [range(self.warm_start, stop)]
 
 
@@ -56,8 +60,8 @@ class Polynomial(Schedule):
 class Cyclical(Schedule):
     """In each cycle the step falls from `lr` towards `floor · lr` (Zhang et al. 2020).
 
-    The first `exploration` of a cycle has no noise and keeps no draw. `cycle_steps`, if given,
-    sets the cycles' length in place of their number.
+    The first `exploration` of a cycle keeps no draw, and has no noise unless `noise_throughout`.
+    `cycle_steps`, if given, sets the cycles' length in place of their number.
     """
 
     cycles: int = 4
@@ -65,6 +69,7 @@ class Cyclical(Schedule):
     exploration: float = 0.5
     shape: str = "cosine"
     floor: float = 0.0
+    noise_throughout: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,6 +78,7 @@ class Cyclical(Schedule):
             check_count("cycle_steps", self.cycle_steps)
         check_number("exploration", self.exploration, least=0, below=1)
         check_number("floor", self.floor, least=0, below=1)
+        check_choice("noise_throughout", self.noise_throughout, [True, False])
         check_choice("shape", self.shape, ["cosine", "linear"])
 
     def scale(self, steps: np.ndarray, horizon: int) -> np.ndarray:
@@ -88,6 +94,9 @@ class Cyclical(Schedule):
         return step * cycles // length
 
     def noisy_spans(self, stop: int, horizon: int) -> list[range]:
+        return [range(self.warm_start, stop)] if self.noise_throughout else self.sampling_spans(stop, horizon)
+
+    def sampling_spans(self, stop: int, horizon: int) -> list[range]:
         cycles, length = self._rate(horizon)
         starts = [-(-cycle * length // cycles) for cycle in range(self.cycle(stop - 1, horizon) + 2)]
         return [

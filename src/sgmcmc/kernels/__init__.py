@@ -1,5 +1,6 @@
 """Transition rules, one to a file, on flat [chains, D] tensors."""
 
+from sgmcmc.kernels.auto import Auto
 from sgmcmc.kernels.baoab import BAOAB
 from sgmcmc.kernels.base import Kernel, State
 from sgmcmc.kernels.corrected import CorrectedKernel, Target
@@ -16,6 +17,7 @@ __all__ = [
     "SGHMC",
     "SGLD",
     "SGNHT",
+    "Auto",
     "CorrectedKernel",
     "Kernel",
     "Metropolis",

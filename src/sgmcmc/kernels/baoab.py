@@ -17,9 +17,14 @@ class BAOAB(Kernel):
         self.momentum = momentum
 
     def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:
-        sd = ((1 - self.momentum**2) * step_size * temperature).sqrt()
+        momentum = self.retention(state)
+        sd = ((1 - momentum**2) * step_size * temperature).sqrt()
         state.position.add_(state.momentum.addcmul_(gradient, step_size, value=-1), alpha=0.5)
-        state.position.add_(state.momentum.mul_(self.momentum).addcmul_(noise, sd), alpha=0.5)
+        state.position.add_(state.momentum.mul_(momentum).addcmul_(noise, sd), alpha=0.5)
+
+    def retention(self, state: State) -> Tensor | float:
+        """μ"""
+        return self.momentum
 
     def kinetic_energy(self, state: State, move: Tensor, step_size: Tensor) -> Tensor:
         return state.momentum.square() / step_size

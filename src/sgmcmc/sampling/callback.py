@@ -14,7 +14,7 @@ from torch import Tensor
 from sgmcmc import files, seeds
 from sgmcmc.errors import DivergenceError, SettingError, StoreError
 from sgmcmc.flavours import Callback
-from sgmcmc.kernels import SGD, Kernel
+from sgmcmc.kernels import SGD, Auto, Kernel
 from sgmcmc.likelihoods import Likelihood
 from sgmcmc.models.bayesian import BayesianModule
 from sgmcmc.priors import GaussianGamma, Prior
@@ -38,7 +38,8 @@ class Sampler(Callback):
     """Samples exp(−U / T), with U = N · the mean training loss − log prior.
 
     Args:
-        kernel: The transition rule, such as `SGHMC(lr, momentum)`.
+        kernel: The transition rule, such as `SGHMC(lr, momentum)`. By default `Auto()`, whose warm-up also
+            chooses whichever of the schedule, chains, mass and control variates are not given.
         schedule: Scales the step size and switches the noise; constant by default.
         temperature: T. By default 1, the Bayesian posterior; for `SGD`, 0.
         burn_in: The fraction of the run that keeps no draw. By default 0.2, and 0 with cycles.
@@ -59,7 +60,7 @@ class Sampler(Callback):
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: Kernel | None = None,
         schedule: Schedule | None = None,
         *,
         temperature: float | None = None,
@@ -80,7 +81,7 @@ class Sampler(Callback):
         verbose: bool = True,
     ) -> None:
         self.settings = Settings(
-            kernel=kernel,
+            kernel=Auto() if kernel is None else kernel,
             schedule=schedule,
             temperature=float(not isinstance(kernel, SGD)) if temperature is None else temperature,
             burn_in=burn_in,
@@ -147,7 +148,7 @@ class Sampler(Callback):
         for norm in self._norms:
             self._cleanup.callback(norm.train, norm.training)
         seed = settings.seed if settings.seed is not None else saved.get("seed", torch.initial_seed() % 2**32)
-        workload = source.workload()
+        workload, started = source.workload(), time.perf_counter()
         run = Run(settings, pl_module, workload, source.data, trainer.strategy.broadcast(seed), saved)
         self._cleanup.callback(run.weights.release)
         run.chain.readings.every = max(trainer.log_every_n_steps or 50, run.plan.horizon // 500)
@@ -155,7 +156,7 @@ class Sampler(Callback):
         source.attach(run)
         self.directory = Path(trainer.strategy.broadcast(str(self._choose_directory(trainer))))
         if trainer.is_global_zero:
-            self._open(trainer, run)
+            self._open(trainer, run, started)
         self._run, self._saved_at, self._random_state = run, time.monotonic(), seeds.global_state()
         if saved and not saved["epoch_ended"]:
             self._restore_randomness(trainer)  # Starting the loader again has drawn from it.
@@ -302,7 +303,7 @@ class Sampler(Callback):
             else root / time.strftime(f"sgmcmc_%Y-%m-%d_%H-%M-%S_{os.getpid()}")
         )
 
-    def _open(self, trainer: Any, run: Run) -> None:
+    def _open(self, trainer: Any, run: Run, started: float) -> None:
         assert self._cleanup
         self._cleanup.callback(files.lock(self.directory).release)
         store = open_store(run, self.directory, self._saved.get("id"), restart=bool(self.resume_command))
@@ -312,7 +313,7 @@ class Sampler(Callback):
         bar = self._source.data is not None or not trainer.progress_bar_callback
         display = Display(quiet=not self.verbose, bar=bar)
         self._cleanup.callback(display.stop)
-        self._monitor = Monitor(run, store, held_out, trainer.loggers, display)
+        self._monitor = Monitor(run, store, held_out, trainer.loggers, display, started)
         if self._saved:
             self._monitor.load_state_dict(self._saved["monitor"])
         self._monitor.write_summary("running")

@@ -47,10 +47,12 @@ class Chain:
         self.coordinates: Coordinates | None = None
         self.step_size = kernel.step_size(potential.num_data)
         self.step = self.draws = 0
+        self.quiet_until = 0  # A warm-up may keep the noise off at first.
         self.readings = Readings(self.position)
         self.warm_ups: list[WarmUp] = []
         self.tuning: dict[str, Any] = {}
         self.gibbs_steps: list[tuple[int, Callable[[float, np.random.Generator], None]]] = []
+        self.recover: Callable[[Chain], bool] = lambda chain: False
         self.on_draw: Callable[[int, Tensors], None] = lambda index, draw: None
         self.noise = Noise(self.position, seed)
         self.temperatures = (
@@ -72,7 +74,7 @@ class Chain:
         return self._scales(step // LOOKAHEAD).item(step % LOOKAHEAD)
 
     def temperature_at(self, step: int) -> float:
-        return self.temperature if self.plan.has_noise(step) else 0.0
+        return self.temperature if step >= self.quiet_until and self.plan.has_noise(step) else 0.0
 
     def advance(self, target: ResidentTarget) -> None:
         """One transition on resident data."""
@@ -164,14 +166,18 @@ class Chain:
         self.coordinates = Coordinates(self.position.clone(), root, dense)
         self.state.position = torch.zeros_like(self.position)
 
-    def check(self, settled: bool = False) -> None:
-        """Raise if the chain has diverged. Once `settled`, a loss far above the first one counts too."""
+    def fault(self, settled: bool) -> str | None:
+        """How the chain has diverged, if it has. Once `settled`, a loss far above the first one counts too."""
         buffers = self.weights.own_buffers() if settled else []
         if not math.isfinite(self.position.norm().item()) or any(buffer.isnan().any() for buffer in buffers):
-            cause = "its weights are no longer finite"
-        elif settled and self.readings.loss_ran_away(self.temperature * self.weights.size / self.potential.num_data):
-            cause = "its loss has grown over a hundredfold"
-        else:
+            return "its weights are no longer finite"
+        if settled and self.readings.loss_ran_away(self.temperature * self.weights.size / self.potential.num_data):
+            return "its loss has grown over a hundredfold"
+        return None
+
+    def check(self, settled: bool = False) -> None:
+        cause = self.fault(settled)
+        if not cause or self.recover(self):
             return
         lr = self.step_size * self.potential.num_data
         cure = f"The step is too large: lower lr from {lr:.3g} to {lr / 10:.3g}, say."

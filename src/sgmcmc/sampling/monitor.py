@@ -27,7 +27,13 @@ class Monitor:
     """`held_out` may hold batches for `train` (a part of it), `val` and `test`."""
 
     def __init__(
-        self, run: Run, store: Writer, held_out: dict[str, Batches], loggers: list[Any], display: Display
+        self,
+        run: Run,
+        store: Writer,
+        held_out: dict[str, Batches],
+        loggers: list[Any],
+        display: Display,
+        started: float,
     ) -> None:
         self.run, self.store, self.loggers, self.display = run, store, loggers, display
         self.directory: Path = store.directory
@@ -37,7 +43,8 @@ class Monitor:
         }
         self._test = self.evaluations.pop("test", None)
         self.seconds = {"total": 0.0, "sampling": 0.0}
-        self._lap = self._shown = time.perf_counter()
+        self._tuning = run.automatic
+        self._lap = self._shown = started
 
     def after_steps(self, validate: bool) -> dict[str, float]:
         """Log what is due, and return it."""
@@ -53,6 +60,9 @@ class Monitor:
             values |= self._validate()
             self._clock()
         self._log(values)
+        if self._tuning and chain.step >= chain.plan.warm_up:
+            self._tuning = False
+            self.display.console.print(f"The warm-up chose: {self.run.choices()}", soft_wrap=True)
         if time.perf_counter() - self._shown > 0.2 or chain.finished:
             self._shown = time.perf_counter()
             self.display.progress(self.run, self.store.count * len(chain.position))
@@ -98,6 +108,7 @@ class Monitor:
             "chains": chains,
             "temperature": float(run.settings.temperature),
             "seconds": dict(self.seconds),
+            "chosen": run.choices() if run.automatic else None,
             "metrics": {},
             "warnings": [],
         } | entries
@@ -130,12 +141,12 @@ class Monitor:
 
     def _hyperparameters(self) -> dict[str, Any]:
         """The same keys and types in every run, or the HParams tab drops runs."""
-        run, kernel = self.run, self.run.settings.kernel
+        run = self.run
         return {
             "model": type(run.module).__name__,
-            "sampler": type(kernel).__name__,
+            "sampler": type(run.settings.kernel).__name__,
             "lr": run.chain.step_size * run.workload.num_data,
-            "momentum": float(getattr(kernel, "momentum", 0)),
+            "momentum": run.momentum,
             "temperature": float(run.settings.temperature),
             "schedule": type(run.plan.schedule).__name__,
             "prior": run.prior_text,

@@ -19,6 +19,7 @@ class Plan:
     def __post_init__(self) -> None:
         self.horizon, self.steps = self.segments[0][0], self.segments[-1][0]
         self._noisy = [span for span in self.schedule.noisy_spans(self.steps, self.horizon) if span]
+        self._sampling = self.schedule.sampling_spans(self.steps, self.horizon)
         self._noisy_starts = [span.start for span in self._noisy]
         starts = [0] + [stop for stop, _ in self.segments]
         self.kept = [
@@ -78,7 +79,7 @@ class Plan:
     def phase(self, step: int) -> str:
         if step < self.burn_in:
             return "burn-in"
-        action = "sampling" if self.has_noise(step) else "exploring"
+        action = "sampling" if any(step in span for span in self._sampling) else "exploring"
         return (
             f"cycle {self.schedule.cycle(step, self.horizon) + 1}, {action}"
             if isinstance(self.schedule, Cyclical)
@@ -86,7 +87,7 @@ class Plan:
         )
 
     def _open_spans(self, start: int, stop: int) -> list[range]:
-        spans = (range(max(span.start, start, self.burn_in), min(span.stop, stop)) for span in self._noisy)
+        spans = (range(max(span.start, start, self.burn_in), min(span.stop, stop)) for span in self._sampling)
         return [span for span in spans if span]
 
 

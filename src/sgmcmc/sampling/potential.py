@@ -81,6 +81,12 @@ class Potential:
             return self.num_data * loss
         return self.num_data * loss + (self._offsets(position).double().square() * self.precision).sum(1) / 2
 
+    def precision_of_all(self, position: Tensor) -> Tensor:
+        """The prior's curvature at every coordinate."""
+        precision = torch.zeros_like(position)
+        precision[:, self._covered] = self.precision
+        return precision
+
     def gibbs(self, position: Tensor, temperature: float, random: np.random.Generator) -> None:
         assert isinstance(self.prior, GaussianGamma)
         parts = position[:, self._covered].split(self._sizes, 1)

@@ -1,5 +1,6 @@
 """One run: settings made into a plan and a chain, new or resumed."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,10 +9,13 @@ from torch import nn
 
 from sgmcmc.data.tensors import BatchOrder, Split, checksum
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import moved_to
-from sgmcmc.kernels import CorrectedKernel
+from sgmcmc.functional import BATCHED_SIZE, moved_to
+from sgmcmc.kernels import Auto, CorrectedKernel
 from sgmcmc.models.bayesian import BayesianModule
 from sgmcmc.priors import GaussianGamma
+from sgmcmc.sampling.auto.gaussian import GaussianTuner, Laplace, fit_laplace
+from sgmcmc.sampling.auto.online import DESCENT, OnlineTuner
+from sgmcmc.sampling.auto.steps import Tuner
 from sgmcmc.sampling.chain import Chain
 from sgmcmc.sampling.mass import DENSE_LIMIT, given_root
 from sgmcmc.sampling.plan import Plan
@@ -22,8 +26,9 @@ from sgmcmc.sampling.warm_up import LEAST_STEPS, LearnAnchor, LearnMass, LearnNo
 from sgmcmc.sampling.weights import Weights, random_layers
 from sgmcmc.schedules import Constant, Cyclical
 
-SMALL = 200  # Up to this many parameters, each is reported by name.
+SMALL = 500  # Up to this many parameters, each is reported by name.
 METROPOLIS_LIMIT = 1000
+DISK = 2 * 10**9  # Bytes that the usual number of samples may take.
 
 
 class Run:
@@ -41,23 +46,32 @@ class Run:
         self.settings, self.module, self.workload, self.seed = settings, module, workload, seed
         self.prior, self.prior_text = choose_prior(module, settings.prior)
         self.likelihood = module.likelihood if isinstance(module, BayesianModule) else settings.likelihood
-        self.weights = Weights(module, settings.chains or 1)
-        self.small = self.weights.size <= SMALL
+        self.automatic = isinstance(settings.kernel, Auto)
+        self.weights = Weights(module, settings.chains or self._usual_chains(data))
+        # The weights of a network with a hidden layer mean nothing one by one.
+        layers = sum(parameter.ndim > 1 for parameter in self.weights.parameters.values())
+        self.small = self.weights.size <= SMALL and layers <= 1
+        self.chance = random_layers(module) + ["augmentation"] * workload.augmented
+        self.target = self._target(data)
+        potential = Potential(self.weights, self.prior, workload.num_data)
+        if not saved and self.starts_apart:
+            self.weights.reinitialise(seed)
+        laplace = None if saved else self._laplace(potential)
+        self.gaussian = saved["gaussian"] if saved else laplace is not None
+        if self.automatic:
+            self.settings = _completed(
+                settings, self.gaussian, workload.steps if not saved else saved["plan"]["segments"][0][0]
+            )
         if saved:
             refuse_changes(saved["method"], self._method())
-        potential = Potential(self.weights, self.prior, workload.num_data)
         self.plan = self._plan(saved)
         self.chain = Chain(self.weights, potential, settings.kernel, self.plan, settings.temperature, seed)
-        self.target = self._target(data)
-        self.chance = random_layers(module) + ["augmentation"] * workload.augmented
         self._check()
-        self._equip()
+        self.tuner = self._equip()
         if saved:
             self._load(saved)
         else:
-            if self.starts_apart:
-                self.weights.reinitialise(seed)
-            self._start_kernel()
+            self._start_kernel(laplace)
         self.weights.bind()
 
     @property
@@ -71,10 +85,28 @@ class Run:
     def gradients(self) -> int:
         return self.target.gradients if self.target else self.chain.step
 
+    @property
+    def momentum(self) -> float:
+        kernel = self.settings.kernel
+        return float(kernel.retention(self.chain.state) if isinstance(kernel, Auto) else getattr(kernel, "momentum", 0))
+
+    def choices(self) -> str:
+        """What Auto settled on, as overrides that repeat it."""
+        settings = self.settings
+        chosen = {
+            "kernel.lr": f"{self.chain.step_size * self.workload.num_data:.3g}",
+            "kernel.momentum": f"{self.momentum:.3g}",
+            "mass": settings.mass if isinstance(settings.mass, str) else None,
+            "control_variates": str(bool(self.target and self.target.anchor)).lower(),
+            "chains": len(self.weights.position),
+        }
+        return " ".join(["sampler=auto", *(f"sampler.{key}={value}" for key, value in chosen.items() if value)])
+
     def state_dict(self) -> dict[str, Any]:
         target = self.target and {name: getattr(self.target, name) for name in ("batches", "gradients", "anchor")}
         return {
             "seed": self.seed,
+            "gaussian": self.gaussian,
             "method": self._method(),
             "identity": self.identity,
             "plan": {"burn_in": self.plan.burn_in, "segments": self.plan.segments},
@@ -86,6 +118,8 @@ class Run:
         self.chain.load_state_dict(moved_to(self.module, saved["chain"]))
         for name, value in moved_to(self.module, saved["target"] or {}).items():
             setattr(self.target, name, value)
+        if self.tuner:
+            self.tuner.resume(self.chain)
         refuse_changes(saved["identity"], self.identity)
 
     @cached_property
@@ -119,12 +153,32 @@ class Run:
             "seed": self.seed,
         }
 
+    def _usual_chains(self, data: Split | None) -> int:
+        """Several, where a step's cost is mostly overhead."""
+        size = sum(parameter.numel() for parameter in self.module.parameters())
+        if not self.automatic or data is None or size > BATCHED_SIZE:
+            return 1
+        work = size * (self.workload.batch_size or 1)
+        return 16 if work <= 2**15 else 4 if work <= 2**20 else 1
+
+    def _laplace(self, potential: Potential) -> Laplace | None:
+        mass = self.settings.mass
+        gibbs = any(isinstance(p, GaussianGamma) for p in (self.prior, getattr(self.likelihood, "sigma", None)))
+        free = mass is None or (isinstance(mass, str) and mass == "dense")
+        if not (self.automatic and self.small and self.target and free) or gibbs or self.chance:
+            return None
+        return fit_laplace(self.target, potential, self.settings.temperature, self.seed)
+
     def _plan(self, saved: Any) -> Plan:
         settings, steps = self.settings, self.workload.steps
         schedule = settings.schedule or Constant()
         if saved:
             return Plan(schedule, **saved["plan"]).extended(steps, settings.samples)
+        # Each draw costs disk, and a pass over the held-out data.
         usual = 200 if self.small else 24 if isinstance(schedule, Cyclical) else 40
+        if self.automatic and not self.small:
+            usual = min(200, max(24, steps // self.workload.steps_per_epoch))
+        usual = min(usual, max(8, DISK // self.weights.position.nbytes))
         return Plan.new(schedule, steps, settings.burn_in, settings.samples, usual if settings.temperature else None)
 
     def _target(self, data: Split | None) -> ResidentTarget | None:
@@ -155,7 +209,7 @@ class Run:
         if corrected and not all(map(self.plan.has_noise, [0, self.plan.warm_up // 2])):
             raise SettingError(f"{name} has no noiseless phase: set the schedule's exploration and warm_start to 0.")
 
-    def _equip(self) -> None:
+    def _equip(self) -> Tuner | None:
         settings, chain, target = self.settings, self.chain, self.target
         epoch = self.workload.steps_per_epoch
         if isinstance(self.prior, GaussianGamma):
@@ -163,9 +217,16 @@ class Run:
         if isinstance(noise_prior := getattr(self.likelihood, "sigma", None), GaussianGamma):
             assert target
             chain.add_gibbs_step(noise_prior, target.redraw_noise_level, epoch)
-        if isinstance(settings.mass, str):
-            chain.warm_ups.append(LearnMass(settings.mass))
-        if target and settings.control_variates:
+        tuner, learned_mass = None, settings.mass if isinstance(settings.mass, str) else None
+        if isinstance(kernel := settings.kernel, Auto):
+            batches = self.workload.num_data / self.workload.batch_size if self.workload.batch_size else epoch
+            tuner = GaussianTuner(kernel) if self.gaussian else OnlineTuner(kernel, learned_mass, batches)
+            chain.quiet_until = 0 if self.gaussian else self.plan.warm_up // DESCENT
+            chain.warm_ups.append(tuner)
+            chain.recover = tuner.recover
+        elif learned_mass:
+            chain.warm_ups.append(LearnMass(learned_mass))
+        if target and settings.control_variates and not self.gaussian:
             chain.warm_ups.append(LearnAnchor(target))
         if target and settings.kernel.noise_estimate == "fisher":
             chain.warm_ups.append(LearnNoise(target))
@@ -174,15 +235,30 @@ class Run:
                 f"This sampler learns its settings in burn-in, which has {self.plan.warm_up} steps and "
                 f"needs {LEAST_STEPS}: run longer or raise burn_in."
             )
+        return tuner
 
-    def _start_kernel(self) -> None:
+    def _start_kernel(self, laplace: Laplace | None) -> None:
         mass, estimate = self.settings.mass, self.settings.kernel.noise_estimate
         if not isinstance(mass, str | None):
             self.chain.set_mass(*given_root(mass, self.weights))
+        if laplace:
+            assert isinstance(self.tuner, GaussianTuner) and self.target
+            self.tuner.start(self.chain, self.target, laplace, self.settings.control_variates)
         if estimate and not isinstance(estimate, str):
             if isinstance(mass, str):
                 raise SettingError("A given noise_estimate does not go with a learned mass: use 'fisher'.")
             discount_noise(self.chain, torch.full_like(self.weights.position, estimate))
+
+
+def _completed(settings: Settings, gaussian: bool, steps: int) -> Settings:
+    """Auto's choices for what the user left open. Cycles alternate fast, hot moves with accurate ones."""
+    cycles = Cyclical(cycles=min(5, steps), noise_throughout=True)
+    return replace(
+        settings,
+        schedule=settings.schedule or (Constant() if gaussian else cycles),
+        burn_in=0.2 if settings.burn_in is None else settings.burn_in,
+        mass=("dense" if gaussian else "diagonal") if settings.mass is None else settings.mass,
+    )
 
 
 def refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sgmcmc.errors import SettingError, check_choice, check_count, check_number
-from sgmcmc.kernels import SGD, CorrectedKernel, Kernel
+from sgmcmc.kernels import SGD, Auto, CorrectedKernel, Kernel
 from sgmcmc.likelihoods import Likelihood
 from sgmcmc.priors import Prior
 from sgmcmc.schedules import Schedule
@@ -54,7 +54,7 @@ class Settings:
             check_choice("mass", self.mass, LEARNED_MASSES)
         if isinstance(self.kernel, SGD) and self.temperature:
             raise SettingError(f"SGD is an optimiser, at temperature 0. For {self.temperature}, use sgld or sghmc.")
-        if isinstance(self.kernel, CorrectedKernel) and not self.temperature:
+        if isinstance(self.kernel, CorrectedKernel | Auto) and not self.temperature:
             raise SettingError(f"{type(self.kernel).__name__} needs a temperature above 0. To optimise, use sgd.")
 
     @property

@@ -48,7 +48,7 @@ class ResidentTarget:
         self.gradients += count * len(self.weights.position) * (2 if self.anchor else 1)
 
     def on_batch(
-        self, position: Tensor, inputs: Tensor, targets: Tensor, traceable: bool = False
+        self, position: Tensor, inputs: Tensor, targets: Tensor, *, traceable: bool = False
     ) -> tuple[Tensor, ...]:
         """With the control variate, if there is an anchor."""
         gradients = self._gradients.batched if traceable else self._gradients
@@ -71,10 +71,10 @@ class ResidentTarget:
                 totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
         return tuple(totals)
 
-    def set_anchor(self, anchor: Tensor) -> None:
-        """Use control variates around this point, one row for each chain."""
+    def set_anchor(self, anchor: Tensor, chains: int) -> None:
+        """Use control variates around this point: one row for all chains, or one for each."""
         if not self.full_batch:
-            self.anchor = anchor.clone(), self.full(anchor)[1]
+            self.anchor = anchor.expand(chains, -1).clone(), self.full(anchor)[1]
 
     def gradient_variance(self, position: Tensor, batches: int = 200) -> Tensor:
         """Of each coordinate over minibatches: the centred empirical Fisher's diagonal / batch size."""

@@ -48,7 +48,7 @@ class LearnAnchor:
 
     def observe(self, chain: Chain, gradient: Tensor) -> None:
         if window := _window_sum(chain, "positions", chain.position):
-            self.target.set_anchor(window[0] / window[1])
+            self.target.set_anchor(window[0] / window[1], len(chain.position))
 
 
 @dataclass
