@@ -4,7 +4,7 @@ defaults:
   - model.prior: null
   - model: linear_regression
   - sampler.schedule: constant
-  - sampler: sgld
+  - sampler: auto
   - trainer: default
   - launcher: null
   - experiment: null
@@ -27,6 +27,7 @@ tuned:
   prior_precision: 1.0
   gibbs_every: null
   warm_start: 0
+  task: auto
   lr:
     sgd: 0.01
     sgd_momentum: 0.001

@@ -5,8 +5,9 @@ defaults:
 
 data_kind: { model: a table }
 model:
-  _target_: sgmcmc.models.tabular.linear_regression
+  _target_: sgmcmc.models.tabular.linear_model
 tuned:
   steps: 5000
   chains: 16
+  task: regression
   lr: { sgd: 0.03, sgd_momentum: 0.01, sgld: 0.02, sghmc: 0.005 }

@@ -14,7 +14,7 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from sgmcmc import Posterior
 from sgmcmc.cli.train import CONFIGS, train
-from sgmcmc.data.line import Line
+from sgmcmc.data.generated import Line
 
 SHORT = ["trainer.max_steps=60", "sampler.chains=2"]
 SAMPLERS = sorted(path.stem for path in (CONFIGS / "sampler").glob("*.yaml"))

@@ -75,8 +75,10 @@ def load_weights(module: nn.Module, source: str) -> list[str]:
             run = Reader(path)
             found = run.fixed() | {name: tensor[0] for name, tensor in next(run.states(run.count - 1)).items()}
         else:
-            found = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-            found = found.get("state_dict", found)
+            loaded: Any = (
+                load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+            )
+            found = loaded.get("state_dict", loaded)
         own = module.state_dict().keys()
         found = {name if name in own else f"network.{name}": tensor for name, tensor in found.items()}
         missing = module.load_state_dict(found, strict=False).missing_keys

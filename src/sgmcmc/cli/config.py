@@ -45,6 +45,8 @@ def resolved(composed: DictConfig, hydra_config: Any) -> Config:
             f"model={choices['model']} needs {kind['model']}, and data={choices['data']} is {kind['data']}."
         )
     config["names"] = {group: choices.get(group) for group in ("model", "data", "sampler", "variant")}
+    if path := (config.get("data") or {}).get("path"):  # So that the run resumes from any folder.
+        config["data"]["path"] = str(Path(str(path)).expanduser().absolute())
     config["data_dir"] = str(Path(str(config["data_dir"])).expanduser().absolute())
     return config
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hydra.errors import HydraException, InstantiationException
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from sgmcmc.errors import SettingError, SgmcmcError
 
@@ -40,6 +40,8 @@ def explained() -> Iterator[None]:
         place = f"{found[1]}: " if (found := re.search(r"full_key: (\S+)", str(error))) else ""
         raise SettingError(f"{place}{cause if isinstance(cause, SgmcmcError) else _trimmed(error)}") from error
     except (HydraException, OmegaConfBaseException) as error:
+        if isinstance(error, MissingMandatoryValue):
+            raise SettingError(f"{error.full_key} is needed: add {error.full_key}=...") from error
         cause = error.__cause__ or error
         mistyped = re.match(r"Could not override '([^']+)'\.\s+(To append|No match)", str(error))
         if mistyped or isinstance(cause, ConfigAttributeError | ConfigKeyError):

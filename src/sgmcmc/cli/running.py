@@ -22,8 +22,9 @@ def run(config: configs.Config, directory: Path, resuming: bool, resume_command:
     _quieten_lightning()
     seed, checkpoint = config["seed"], directory / files.CHECKPOINT
     build(config, "sampler")  # Its faults show before any data are read.
+    first_rank = getattr(rank_zero_only, "rank", 0) == 0  # A cluster may have started several.
     with ExitStack() as cleanup:
-        if rank_zero_only.rank == 0 and not resuming and (directory / files.CONFIG).exists():
+        if first_rank and not resuming and (directory / files.CONFIG).exists():
             raise StoreError(
                 f"{directory} already holds a run. Choose another folder, or continue it: {resume_command}"
             )
@@ -40,12 +41,17 @@ def run(config: configs.Config, directory: Path, resuming: bool, resume_command:
         sampler.labels = {group: config["names"][group] for group in ("model", "sampler")}
         sampler.resume_command = resume_command
         trainer = _trainer(config, module, sampler, directory)
-        if rank_zero_only.rank == 0:
+        if first_rank:
             cleanup.callback(files.lock(directory).release)
             _claim(directory, config, resuming, cleanup)
-        cleanup.callback(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())
+        cleanup.callback(_leave_process_group)
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
     return files.read_json(directory / files.SUMMARY) if trainer.is_global_zero else {}
+
+
+def _leave_process_group() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 def _check_readable(checkpoint: Path) -> None:
@@ -79,7 +85,7 @@ def _trainer(config: configs.Config, module: Any, sampler: Any, directory: Path)
     options["max_epochs"] = options["max_epochs"] or -1
     options["callbacks"] = [sampler, *options.get("callbacks", [])]
     logger = package.loggers.TensorBoardLogger(directory, name="", version="", default_hp_metric=False)
-    own = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    own: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     own |= {"enable_autolog_hparams": False, "logger": logger, "default_root_dir": directory}
     try:
         return package.Trainer(**own | options)

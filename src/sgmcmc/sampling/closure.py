@@ -1,7 +1,7 @@
 """The general gradient source: Lightning's own loop, which keeps precision, accumulation and DDP its job."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -185,7 +185,7 @@ class ClosureSource(Source):
         return [p.grad._version for p in self._parameters if p.grad is not None] if self._first_step else None
 
     def _check_coverage(self, loader: Any, epoch: int) -> None:
-        if not isinstance(loader, DataLoader) or not loader.batch_size or not hasattr(loader.sampler, "__len__"):
+        if not isinstance(loader, DataLoader) or not loader.batch_size or not isinstance(loader.sampler, Sized):
             return
         limited, rows = self.trainer.num_training_batches < len(loader), len(loader.sampler)
         dropped = loader.drop_last and rows % loader.batch_size

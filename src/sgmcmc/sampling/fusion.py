@@ -117,7 +117,7 @@ class Fusion:
             graph, expected = attempt(make_fx(self._steps))
             if list(map(id, tree_leaves(vars(state)))) != list(map(id, held)):
                 raise TypeError("the kernel replaces its tensors instead of changing them in place")
-            compiled = torch._inductor.compile(graph, inputs, options=_OPTIONS)
+            compiled = torch._inductor.compile(graph, list(inputs), options=_OPTIONS)
             torch.testing.assert_close(attempt(compiled)[1], expected, rtol=1e-3, atol=1e-5)
         except Exception as error:  # Whatever the cause, the plain steps are as right.
             self.failure, state.momentum, state.extra = f"{type(error).__name__}: {error}", momentum, extra

@@ -1,5 +1,6 @@
 """What can be learned from the user's loaders: N, whether the data are plain tensors, and held-out batches."""
 
+from collections.abc import Sized
 from typing import Any
 
 import torch
@@ -38,11 +39,12 @@ def count_data(loader: Any, given: int | None) -> int:
 
 def _counted_by_itself(loader: DataLoader, sampler: Any) -> int | None:
     """A sized stream or a custom sampler counts only if it yields single data and is not one rank's share."""
-    if loader.batch_sampler is None or not hasattr(loader.dataset, "__len__"):
+    if loader.batch_sampler is None or not isinstance(loader.dataset, Sized):
         return None
+    size = len(loader.dataset)
     if isinstance(loader.dataset, torch_data.IterableDataset):
-        return None if torch.distributed.is_initialized() else len(loader.dataset)
-    return len(loader.dataset) if hasattr(sampler, "__len__") and len(sampler) == len(loader.dataset) else None
+        return None if torch.distributed.is_initialized() else size
+    return size if isinstance(sampler, Sized) and len(sampler) == size else None
 
 
 def index_sampler(loader: DataLoader) -> Any:

@@ -3,7 +3,7 @@ data_dir: /tmp/data
 init_from: null
 figure: null
 data:
-  _target_: sgmcmc.data.line.Line
+  _target_: sgmcmc.data.generated.Line
   batch_size: 30
   size: 30
   data_seed: 0
