@@ -24,8 +24,9 @@ def main() -> None:
             seconds = time.perf_counter() - start
             summary = json.loads(Path(run, "summary.json").read_text())
         pairs = [(summary["parameters"][key], stan) for key, stan in reference["posterior"].items()]
+        shift = max(abs(ours["mean"] - stan["mean"]) / stan["sd"] for ours, stan in pairs)
         print(
-            f"{name}: means within {max(abs(ours['mean'] - stan['mean']) / stan['sd'] for ours, stan in pairs):.3f} sd,",
+            f"{name}: means within {shift:.3f} sd,",
             f"sds within {max(abs(ours['sd'] / stan['sd'] - 1) for ours, stan in pairs):.1%},",
             f"R-hat {summary['diagnostics']['r_hat']:.4f}, {seconds:.0f} s; {summary['chosen']}",
         )

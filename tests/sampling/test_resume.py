@@ -14,6 +14,7 @@ import torch
 from helpers import (
     QUIET,
     Classifier,
+    Conjugate,
     assert_same_draws,
     bayesian_classifier,
     class_data,
@@ -41,6 +42,13 @@ def sample(kind, directory="run", **options):
     pl.seed_everything(5 if "ckpt_path" in options else 1, verbose=False)
     prior = GaussianGamma(every=3)
     settings = {"schedule": Cyclical(2, exploration=0.4), "samples": 8, "epochs": 10, "mass": "diagonal"}
+    if kind.startswith("auto"):
+        module, loader = (
+            (bayesian_classifier(prior), class_loader())
+            if kind == "auto"
+            else (Conjugate(outputs=2).bayesian(), Conjugate(60, 2).loader(16))
+        )
+        return fit(module, loader, None, steps=40, directory=directory, **options)
     if kind == "resident":
         module, loader, settings = bayesian_classifier(prior), class_loader(), settings | {"chains": 2}
     else:
@@ -87,7 +95,8 @@ def interrupt(at_step, kind, step, number=signal.SIGTERM):
 @pytest.mark.parametrize(
     ("kind", "step"),
     [(kind, step) for kind in ("resident", "stateful") for step in (3, 12, 17, 30, 40)]
-    + [("stateless", 4), ("stateless", 16), ("own generator", 16)],
+    + [("stateless", 4), ("stateless", 16), ("own generator", 16)]
+    + [("auto", 1), ("auto", 7), ("auto", 30), ("auto on a Gaussian", 3), ("auto on a Gaussian", 30)],
 )
 def test_an_interrupted_run_resumes_bit_for_bit(kind, step, at_step, capsys):
     unbroken = sample(kind, "unbroken")

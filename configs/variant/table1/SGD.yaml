@@ -1,8 +1,9 @@
 # @package _global_
 defaults:
   - override /sampler: sgd
-  - override /sampler.schedule: polynomial
+  - override /sampler.schedule: cyclical
 
-tuned: { steps: 60000 }
+tuned: { steps: 40000, prior_precision: 60.0 }
 sampler:
-  schedule: { power: 1.0, offset: 5000 }
+  kernel: { lr: 8.0 }
+  schedule: { cycles: 1, shape: linear, exploration: 0.0 }

@@ -1,5 +1,7 @@
 """A delimited text file as named columns of numbers or text. DuckDB reads it and finds its dialect."""
 
+import io
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,15 +45,16 @@ class CsvFile:
         self._database = duckdb.connect(config={"autoinstall_known_extensions": False})
         self._database.execute("SET enable_progress_bar = false")
         try:
-            pattern = "".join(f"[{c}]" if c in "*?[" else c for c in str(path.absolute()))
-            self._database.execute(
-                "CREATE TABLE cells AS SELECT coalesce(trim(COLUMNS(*)), '') FROM "
-                "read_csv(?, header = false, all_varchar = true, comment = '', hive_partitioning = false)",
-                [pattern],
+            text = io.StringIO(path.read_text(encoding="utf-8-sig"))
+            raw = self._database.read_csv(
+                text, header=False, all_varchar=True, null_padding=True, comment="", parallel=False
             )
-        except duckdb.Error as error:
+            raw.project("coalesce(trim(nfc_normalize(COLUMNS(*))), '')").create("cells")
+        except UnicodeError as error:
+            raise DataError(f"{path} is not UTF-8 text: save it as CSV UTF-8.") from error
+        except (OSError, duckdb.Error) as error:
             reason = " ".join(str(error).split("\n\n")[0].split("Possible")[0].split())[:400]
-            raise DataError(f"{path} cannot be read as a UTF-8 table whose rows are equally long: {reason}") from error
+            raise DataError(f"{path} cannot be read as a table whose rows are equally long: {reason}") from error
         self._keys = self._database.table("cells").columns
         self._columns = self._find_header(anchor)
         self._profiles: dict[str, _Profile] = {}
@@ -95,7 +98,12 @@ class CsvFile:
             )
             cure = "is not a plain number. Correct it, or list the column in data.categorical or data.ignore"
             self._refuse_first(name, f"NOT coalesce({valid}, false)", cure)
-        return self._values(name, "{}")
+        values, spellings = self._values(name, "{}"), {}  # type: np.ndarray, dict[str, str]
+        for value in dict.fromkeys(values):
+            if (first := spellings.setdefault(_plain(value), value)) != value:
+                cure = f"is also spelt {first!r}. Use one spelling, or list the column in data.categorical"
+                self._refuse_first(name, "{} = " + _quoted(value).replace("{", "{{").replace("}", "}}"), cure)
+        return values
 
     def _find_header(self, anchor: str) -> dict[str, str]:
         top = self._database.sql("SELECT rowid, * FROM cells ORDER BY rowid LIMIT 50").fetchall()
@@ -104,8 +112,7 @@ class CsvFile:
         if not holding:
             fullest = max(top, key=lambda row: sum(map(bool, row[1:])), default=(0,))[1:]
             raise DataError(
-                f"{self.path} has no column {anchor!r}, or its rows are not equally long. "
-                f"It starts with: {_listed(list(fullest)) or 'nothing'}."
+                f"{self.path} has no column {anchor!r}. It starts with: {_listed(list(fullest)) or 'nothing'}."
             )
         row_id, *names = next((row for row in holding if sum(map(bool, row[1:])) > 1), holding[0])
         blank = " AND ".join(f"{key} = ''" for key in self._keys)
@@ -119,8 +126,9 @@ class CsvFile:
                 raise DataError(f"{self.path} has two columns named {name!r}: rename one.")
             if name:
                 columns[name] = key
-            elif self._database.sql(f"SELECT bool_or({key} != '') FROM cells").fetchall()[0][0]:
-                raise DataError(f"Column {place} of {self.path} has values and no name: name it or remove it.")
+            else:
+                fault = "has no name above it. Name the column, or mend the row"
+                self._refuse_first(f"number {place}", "{} != ''", fault, key)
         return columns
 
     def _profile(self, name: str) -> _Profile:
@@ -148,8 +156,8 @@ class CsvFile:
         query = f"SELECT {expression.format(self._columns[name])} AS value FROM cells"
         return np.asarray(self._database.sql(query).fetchnumpy()["value"])
 
-    def _refuse_first(self, name: str, condition: str, fault: str) -> None:
-        key = self._columns[name]
+    def _refuse_first(self, name: str, condition: str, fault: str, key: str | None = None) -> None:
+        key = key or self._columns[name]
         numbered = f"SELECT row_number() OVER (ORDER BY rowid) AS place, {key} FROM cells"
         query = f"SELECT place, {key} FROM ({numbered}) WHERE {condition.format(key)} ORDER BY place LIMIT 1"
         for row, value in self._database.sql(query).fetchall():
@@ -157,7 +165,7 @@ class CsvFile:
 
 
 def _plain(name: str) -> str:
-    return name.strip().casefold()
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def _quoted(text: str) -> str:

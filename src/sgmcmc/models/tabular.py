@@ -1,7 +1,8 @@
 """Models of a table's target column.
 
 `schema` comes from the data: `features` (names), their `means` and `scales`, and a numeric target's
-`offset` and `unit` or else its `classes`. Networks see standardised columns; coefficients are reported in the table's units.
+`offset` and `unit` or else its `classes`. Networks see standardised columns;
+coefficients are reported in the table's units.
 """
 
 import math

@@ -100,6 +100,15 @@ class Posterior:
             average.add(torch.cat(moments, 1))
         return average.result()
 
+    def to_arviz(self) -> Any:
+        """All the draws, in memory, as the `posterior` group of an ArviZ DataTree."""
+        from arviz_base import from_dict
+
+        # A slash would be read as a path in the tree.
+        return from_dict(
+            {"posterior": {n.replace("/", ":"): self.draws(n).numpy() for n in self.names + self.quantities}}
+        )
+
     def evaluate(
         self, module: nn.Module, batches: list[Any], function: Callable[[Any], Any]
     ) -> Iterator[tuple[Reader, list[Any]]]:

@@ -18,6 +18,7 @@ from sgmcmc.sampling.mass import inverse_root
 HEAT = 0.2  # The share of T that gradient noise may add at a cycle's start; draws come at half the step or less.
 EXCESS_LOSS = 0.3  # Nats for each datum that this heat may cost, which binds where weights outnumber data.
 UPDATES = 30
+GROWTH = 8  # Of the step size, from one update to the next.
 DESCENT = 6  # The first sixth of the warm-up looks for a start.
 
 
@@ -41,8 +42,13 @@ class OnlineTuner(Tuner):
             gradient.zero_()  # The kernel then stands still.
         since = chain.step + 1 - chain.quiet_until
         if since >= 0 and since % max(1, warm_up // UPDATES) == 0 and since <= 0.95 * (warm_up - chain.quiet_until):
-            tuning.pop("descent", None)
-            self._update(chain)
+            descent = tuning.pop("descent", None)
+            # Near a mode the gradients are small whatever the curvature, so the step starts low and grows by stages.
+            last = (
+                chain.step_size
+                or ((descent["length"].median().item() if descent else 1e-3) / 30) ** 2 / chain.temperature
+            )
+            self._update(chain, GROWTH * last)
         if chain.step == warm_up - 1:
             for name in ("squares", "previous", "trace", "frobenius"):
                 del tuning[name]
@@ -65,7 +71,7 @@ class OnlineTuner(Tuner):
             tuning[name] = (1 - rate) * tuning.get(name, 0.0) + rate * value.item()
         tuning["previous"] = white
 
-    def _update(self, chain: Chain) -> None:
+    def _update(self, chain: Chain, limit: float) -> None:
         tuning, size, prior = chain.tuning, chain.weights.size, chain.potential.precision_of_all(chain.position)
         # The shape of the spectrum changes slowly, so it carries over to the new mass.
         rank = max(tuning["trace"] ** 2 / max(tuning["frobenius"], 1e-300), 1.0)
@@ -83,7 +89,9 @@ class OnlineTuner(Tuner):
         stiffest = trace / self.batches / rank**0.75 + (prior * variances).max().item()
         heat = min(HEAT, 2 * EXCESS_LOSS * chain.potential.num_data / size)
         noise = trace / size * (1 - 1 / self.batches)
-        self.apply(chain, Geometry(data_curvature + prior_curvature, 0.5 / max(stiffest, 1e-30), noise, heat))
+        self.apply(
+            chain, Geometry(data_curvature + prior_curvature, min(0.5 / max(stiffest, 1e-30), limit), noise, heat)
+        )
 
     def _root(self, chain: Chain, fisher: Tensor, prior: Tensor) -> Tensor:
         """Of Fisher + prior precision, scaled so that lr keeps about its meaning."""
@@ -95,7 +103,7 @@ class OnlineTuner(Tuner):
         )
         # The floor keeps a unit that is silent now from taking huge steps when it wakes.
         mass = prior + (means if self.mass == "tensor" else fisher + 0.05 * means) + 1e-6 * fisher.mean() + 1e-30
-        return (mass.mean() / mass).sqrt()
+        return (mass.mean(1, keepdim=True) / mass).sqrt()
 
 
 def _descend(chain: Chain, gradient: Tensor) -> None:

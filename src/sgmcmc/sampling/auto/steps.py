@@ -44,7 +44,7 @@ class Tuner:
 
     def apply(self, chain: Chain, geometry: Geometry) -> None:
         kernel, momentum = self.kernel, self.kernel.given_momentum
-        chosen = geometry.step(chain.temperature, momentum) * BACK_OFF ** chain.tuning.get("retries", 0)
+        chosen = min(geometry.step(chain.temperature, momentum), chain.tuning.get("ceiling", math.inf))
         chain.step_size = chain.tuning["step_size"] = kernel.step_size(chain.potential.num_data) or chosen
         chain.state.extra["momentum"].fill_(1 - geometry.friction(chain.step_size) if momentum is None else momentum)
 
@@ -71,7 +71,8 @@ class Tuner:
             return False
         chain.tuning["retries"], chain.tuning["snapshots"] = retries + 1, chain.tuning["snapshots"][:1]
         torch._foreach_copy_([chain.position, *chain.weights.own_buffers()], chain.tuning["snapshots"][0])
-        chain.step_size = chain.tuning["step_size"] = chain.step_size * BACK_OFF
+        if chain.step_size:
+            chain.step_size = chain.tuning["step_size"] = chain.tuning["ceiling"] = chain.step_size * BACK_OFF
         chain.state.momentum.zero_()
         chain.readings.take()
         if chain.coordinates:
