@@ -12,8 +12,7 @@ model:
     precision: 16.0
     every: ${tuned.gibbs_every}
 tuned:
-  steps: 50000
+  epochs: 250
   momentum: 0.95
   prior_precision: 60.0
-  gibbs_every: 200
   lr: { sgd: 4.0, sgd_momentum: 0.2, sgld: 8.0, sghmc: 0.4, psgld: 4.0 }

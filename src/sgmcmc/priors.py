@@ -21,8 +21,10 @@ class Gaussian:
 
     def __post_init__(self) -> None:
         check_number("the prior's std", self.std, above=0)
+        vars(self)["std"] = float(self.std)  # Runs compare their priors as text.
         if self.mean != "initial":
             check_number("the prior's mean, unless it is 'initial',", self.mean)
+            vars(self)["mean"] = float(self.mean)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class GaussianGamma:
     def __post_init__(self) -> None:
         for name in ("shape", "rate", "precision"):
             check_number(f"the prior's {name}", getattr(self, name), above=0)
+            vars(self)[name] = float(getattr(self, name))
         if self.every is not None:
             check_count("the prior's every", self.every)
 

@@ -28,7 +28,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils import data
 
-from sgmcmc import BAOAB, HMC, SGD, SGHMC, SGLD, Categorical, Gaussian, Posterior, Sampler
+from sgmcmc import BAOAB, HMC, SGD, SGHMC, SGLD, BayesianModule, Categorical, Gaussian, Normal, Posterior, Sampler
 from sgmcmc.errors import DivergenceError, SettingError
 
 KERNEL = SGHMC(4e-4)
@@ -347,3 +347,29 @@ def test_a_step_based_checkpoint_sends_the_run_through_lightnings_loop(capsys, t
     fit(bayesian_classifier(), class_loader(), KERNEL, steps=7, trainer=trainer, verbose=True)
     assert sorted(path.stem for path in (tmp_path / "saved").iterdir()) == ["step=3", "step=6"]
     assert "ModelCheckpoint" in capsys.readouterr().out
+
+
+def test_a_batch_whose_first_axis_is_time_is_weighed_by_its_data():
+    problem = Conjugate(outputs=3)
+
+    def time_first(rows):
+        return [part.T for part in data.default_collate(rows)]
+
+    theirs = with_methods(
+        Regression, training_step=lambda self, batch: Regression.training_step(self, [t.T for t in batch], 0)
+    )
+    plain = fit(Regression(problem), problem.loader(shuffle=False), KERNEL, steps=9, directory="plain")
+    turned = fit(theirs(problem), problem.loader(shuffle=False, collate_fn=time_first), KERNEL, steps=9)
+    assert all(torch.equal(plain.draws(name), turned.draws(name)) for name in plain.names)
+
+
+def test_a_log_prior_without_a_gradient_is_no_prior():
+    theirs = with_methods(Regression, log_prior=lambda self: -self.linear.weight.data.square().sum())
+    with pytest.raises(SettingError, match="log_prior"):
+        fit(theirs(Conjugate()), Conjugate().loader(), KERNEL, steps=1)
+
+
+def test_tuning_a_head_samples_sigma_and_leaves_frozen_statistics_alone():
+    network = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+    posterior = fit(BayesianModule(network, Normal()), Conjugate(outputs=1).loader(), None, steps=50, parameters="1.*")
+    assert "likelihood.log_sigma" in posterior.names and not network[0].running_mean.any()

@@ -83,6 +83,8 @@ def _trainer(config: configs.Config, module: Any, sampler: Any, directory: Path)
     options = instantiate(config["trainer"], _convert_="all")
     options["max_steps"] = options["max_steps"] or -1
     options["max_epochs"] = options["max_epochs"] or -1
+    if options["accelerator"] == "auto" and torch.backends.mps.is_available():
+        options["accelerator"] = "cpu"  # Apple's GPUs have no float64.
     options["callbacks"] = [sampler, *options.get("callbacks", [])]
     logger = package.loggers.TensorBoardLogger(directory, name="", version="", default_hp_metric=False)
     own: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 MOST_DRAWS = 100_000  # For each quantity. More chains than fit add time and no information.
 R_HAT_ADVICE, R_HAT_ALARM = 1.01, 1.2
+FEW_CYCLES = 8
 DISPERSION_ALARM = 1.2
 HEAT_ALARM = 1.5
 
@@ -54,9 +55,15 @@ class Verdict:
     warnings: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
 
-    def judge_mixing(self, r_hat: float, of: str, chains: int) -> None:
+    def judge_mixing(self, r_hat: float, of: str, chains: int, cycles: int) -> None:
         if math.isnan(r_hat):
             self.advice.append("There are too few draws to tell whether the chain has converged.")
+        elif r_hat > R_HAT_ALARM and chains == 1 and 1 < cycles < FEW_CYCLES:
+            # R-hat then compares single cycles, which are meant to differ.
+            self.advice.append(
+                f"The draws form {cycles} clusters, one for each cycle (R-hat {r_hat:.2f} for {of}). That is too few "
+                "to show convergence: more cycles or chains would."
+            )
         elif r_hat > R_HAT_ALARM:
             cause = "The chains disagree" if chains > 1 else "The run is too short: the chain is still drifting"
             self.warnings.append(f"{cause} (R-hat {r_hat:.2f} for {of}): run longer, or lengthen burn_in.")

@@ -18,7 +18,7 @@ from sgmcmc.kernels import SGD, Auto, Kernel
 from sgmcmc.likelihoods import Likelihood
 from sgmcmc.models.bayesian import BayesianModule
 from sgmcmc.priors import GaussianGamma, Prior
-from sgmcmc.sampling import loaders, resident
+from sgmcmc.sampling import checkpoints, loaders, resident
 from sgmcmc.sampling.closure import ChainOptimizer, ClosureSource
 from sgmcmc.sampling.display import Display
 from sgmcmc.sampling.interrupts import Interrupts
@@ -136,7 +136,8 @@ class Sampler(Callback):
         self._cleanup.callback(self._source.release)
         self._interrupts = Interrupts()  # Before loader workers are forked, which then ignore Ctrl-C too.
         self._cleanup.callback(self._interrupts.close)
-        self._restore_randomness(trainer)  # The next epoch's shuffle is drawn before on_train_start.
+        if self._saved:
+            checkpoints.restore_before_loader(trainer, self._saved["randomness"])
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         assert self._cleanup
@@ -147,6 +148,7 @@ class Sampler(Callback):
         self._norms = frozen_norms(pl_module)
         for norm in self._norms:
             self._cleanup.callback(norm.train, norm.training)
+            norm.eval()
         seed = settings.seed if settings.seed is not None else saved.get("seed", torch.initial_seed() % 2**32)
         workload, started = source.workload(), time.perf_counter()
         run = Run(settings, pl_module, workload, source.data, trainer.strategy.broadcast(seed), saved)
@@ -158,18 +160,14 @@ class Sampler(Callback):
         if trainer.is_global_zero:
             self._open(trainer, run, started)
         self._run, self._saved_at, self._random_state = run, time.monotonic(), seeds.global_state()
-        if saved and not saved["epoch_ended"]:
-            self._restore_randomness(trainer)  # Starting the loader again has drawn from it.
-        elif saved:  # Lightning starts the validation loader, only to skip it.
-            loop, skip = trainer.fit_loop.epoch_loop.val_loop, "increment_progress_to_evaluation_end"
-            setattr(loop, skip, seeds.preserved_randomness()(getattr(loop, skip)))
-            self._cleanup.callback(delattr, loop, skip)
+        if saved:
+            checkpoints.restore_after_loader(trainer, saved["randomness"], self._cleanup)
         self._has_checkpoint, self._saved = bool(saved), {}
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         for norm in self._norms:
-            norm.training = False
-        if (note := self._source.before_batch(batch)) and self._monitor:
+            norm.training = False  # The module's hooks may have called train().
+        if (note := self._source.before_batch(batch, batch_idx)) and self._monitor:
             self._monitor.display.console.print(note)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
@@ -188,9 +186,10 @@ class Sampler(Callback):
             self._random_state = seeds.global_state()
         if not self._source.after_batch():
             return
+        validate = chain.step % self._source.validate_every == 0 or chain.finished
+        readings = chain.poll(validate)  # On every rank, since a warm-up may go back from a divergence.
         if self._monitor:
-            validate = chain.step % self._source.validate_every == 0 or chain.finished
-            values = self._monitor.after_steps(validate)
+            values = self._monitor.after_steps(readings, validate)
             trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items() if validate})
         stop, due = (
             self._interrupts.received,
@@ -247,16 +246,8 @@ class Sampler(Callback):
     def state_dict(self) -> dict[str, Any]:
         if not self._run:
             return {}
-        trainer = self._trainer
-        own = {"global": seeds.global_state(), "loader": None}
-        if generator := getattr(trainer.train_dataloader, "generator", None):
-            own["loader"] = generator.get_state()
-        randomness = [own] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(randomness, own)
         state = self._run.state_dict() | {
-            "randomness": randomness,
-            "epoch_ended": trainer.is_last_batch,
+            "randomness": checkpoints.randomness(self._trainer),
             "resident": self._source.data is not None,
             "directory": str(self.directory),
         }
@@ -319,23 +310,12 @@ class Sampler(Callback):
         self._monitor.write_summary("running")
         display.plan(run, self.directory)
 
-    def _restore_randomness(self, trainer: Any) -> None:
-        if states := self._saved.get("randomness"):
-            state = states[trainer.global_rank % len(states)]
-            if state["loader"] is not None:
-                trainer.fit_loop._data_source.dataloader().generator.set_state(state["loader"])
-            seeds.set_global_state(state["global"])
-
     def _save(self, trainer: Any) -> None:
         assert self._run
         self._run.chain.check()
-        path = self.directory / files.CHECKPOINT
-        # Lightning's own saving goes through the temporary folder, and is not atomic across disks.
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        checkpoints.save(trainer, self.directory)
         if self._monitor:
-            files.write_atomically(path, lambda partial: torch.save(checkpoint, partial), RuntimeError)
             self._monitor.write_summary("running")
-        trainer.strategy.barrier()
         self._saved_at, self._has_checkpoint = time.monotonic(), True
 
     def _report(self, status: str, message: str) -> None:

@@ -185,6 +185,13 @@ class Chain:
             cure = "The loss was not finite even at the start: look for NaN in the data and the initial weights."
         raise DivergenceError(f"The chain diverged by step {self.step}: {cause}. {cure}")
 
+    def poll(self, checking: bool) -> dict[str, float] | None:
+        """The readings since the last ones, if they are due."""
+        due = self.readings.is_due(self.step) or self.finished
+        if due or checking:
+            self.check()
+        return self.readings.take() if due else None
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self.step,

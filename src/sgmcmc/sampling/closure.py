@@ -46,7 +46,7 @@ class ClosureSource(Source):
         )
         self._first_batch = self._first_step = True
         self._mean_window: float | None = None
-        self._rows = self._window_rows = self._skipped = 0
+        self._rows = self._epoch_rows = self._window_rows = self._skipped = 0
         self._versions: list[int] | None = None
 
     def workload(self) -> Workload:
@@ -93,18 +93,17 @@ class ClosureSource(Source):
         self._offset = self.trainer.global_step - run.chain.step
         self._boundary = run.chain.step
 
-    def before_batch(self, batch: Any) -> str | None:
-        try:
-            self._rows = extract_batch_size(batch)
-        except Exception:  # Lightning's own error class differs between its two packages.
-            self._rows = 1
+    def before_batch(self, batch: Any, index: int) -> str | None:
+        if self._epoch_rows and self._nominal_rows:  # Counted, since a tensor's first axis need not be the batch.
+            self._rows = min(self._nominal_rows, self._epoch_rows - index * self._nominal_rows)
+        else:
+            try:
+                self._rows = extract_batch_size(batch)
+            except Exception:  # It has no tensor, so batches count equally.
+                self._rows = 1
         if not self._first_batch:
             return None
-        self._first_batch, self._unit = False, self._rows
-        if self._rows > (self._nominal_rows or 0) or (
-            not self.run.chain.step and self._rows < min(self._nominal_rows or 0, self._mean_window or 0)
-        ):
-            self._mean_window = None  # The first axis is not the batch.
+        self._first_batch, self._unit = False, self._nominal_rows or self._rows
         return None if self._checked else check_loss(self.trainer, self.module, batch, self._rows)
 
     def before_backward(self, loss: Tensor) -> None:
@@ -159,8 +158,13 @@ class ClosureSource(Source):
                 view.zero_()
             else:
                 view.copy_(parameter.grad.to_dense())
-        accumulate = self.trainer.accumulate_grad_batches
-        factor = accumulate * self._unit / rows if accumulate > 1 else 1.0
+        accumulate, unit = self.trainer.accumulate_grad_batches, self._unit
+        if self.trainer.world_size > 1:  # Replicas stay identical only if all that they act on is.
+            shared = self.trainer.strategy.reduce(
+                torch.cat([self._loss, self._loss.new_tensor([rows, unit])]), reduce_op="mean"
+            )
+            self._loss, (rows, unit) = shared[:1], shared[1:].tolist()
+        factor = accumulate * unit / rows if accumulate > 1 else 1.0
         if self._mean_window and chain.temperature:
             factor *= rows / self._mean_window  # So that the data of a short last batch count no more than others.
         if factor != 1:
@@ -196,5 +200,6 @@ class ClosureSource(Source):
         ):
             option = "limit_train_batches" if limited else "drop_last"
             raise SettingError(f"With {option} and no shuffling, some data are never seen: pass shuffle=True.")
+        self._epoch_rows = rows
         if not limited:
             self._mean_window = (rows - dropped) / epoch

@@ -99,6 +99,9 @@ def held_out(trainer: Any, train: Split | None) -> dict[str, Any]:
         batches = {name: split.chunks() for name, split in trainer.datamodule.splits.items() if name != "train"}
     elif source.is_defined() and isinstance(loader := source.dataloader(), DataLoader):
         batches["val"] = split.chunks() if (split := as_split(loader)) else _in_order(loader)
+        first = next(iter(batches["val"]))
+        if not (isinstance(first, list | tuple) and len(first) == 2):
+            raise SettingError("To be scored with a likelihood, validation batches must be (input, target) pairs.")
     if train and "val" in batches:
         batches["train"] = train.take(shuffled_rows(len(train))[:TRAIN_SCORED].to(train.targets.device)).chunks()
     return batches

@@ -42,7 +42,9 @@ def check_loss(trainer: Any, module: Any, batch: Any, size: int) -> str | None:
             "Or use BayesianModule(network, Normal()), which samples sigma too."
         )
     random_part = 10 * abs(again - first)
-    if abs(twice - first) > 0.02 * abs(first) + random_part and (not random_part or abs(twice / first - 2) < 0.2):
+    if abs(twice - first) > 0.02 * abs(first) + 1e-5 + random_part and (
+        not random_part or abs(twice / first - 2) < 0.2
+    ):
         raise SettingError(
             f"The training loss is summed over the batch: it goes from {first:.4g} to {twice:.4g} when the batch is "
             "repeated. The chain would be too cold. Return the mean over the batch (reduction='mean')."

@@ -46,17 +46,15 @@ class Monitor:
         self._tuning = run.automatic
         self._lap = self._shown = started
 
-    def after_steps(self, validate: bool) -> dict[str, float]:
+    def after_steps(self, readings: dict[str, float] | None, validate: bool) -> dict[str, float]:
         """Log what is due, and return it."""
         chain, values = self.run.chain, {}
-        if chain.readings.is_due(chain.step) or chain.finished:
-            chain.check()
-            values = {TAGS[name]: value for name, value in chain.readings.take().items()}
+        if readings is not None:
+            values = {TAGS[name]: value for name, value in readings.items()}
             values["sampler/lr"] = chain.step_size * chain.scale(chain.step - 1) * chain.potential.num_data
             values["sampler/temperature"] = chain.temperature_at(chain.step - 1)
         if validate:
             self._clock("sampling")
-            chain.check()
             values |= self._validate()
             self._clock()
         self._log(values)

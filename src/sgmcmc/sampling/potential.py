@@ -1,7 +1,7 @@
 """U(θ) = N · mean loss − log prior: the one place where N and the prior are applied."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,6 +28,10 @@ def choose_prior(module: nn.Module, given: Prior | None) -> tuple[Prior, str]:
     if not found:
         return Gaussian(), repr(Gaussian())
     source, prior = found.popitem()
+    if source.endswith("()"):
+        with torch.enable_grad():
+            if not getattr(cast(Any, module).log_prior(), "requires_grad", False):
+                raise SettingError("log_prior() must return a tensor computed from the parameters, with its gradient.")
     return prior, source if source.endswith("()") else repr(prior)
 
 

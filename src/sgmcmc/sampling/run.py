@@ -140,10 +140,11 @@ class Run:
 
     def _method(self) -> dict[str, Any]:
         """What the plan and the state are built on. The kernel's numbers may change on resuming."""
-        settings = self.settings
+        settings, schedule = self.settings, self.settings.schedule or Constant()
         return {
             "kernel": type(settings.kernel).__name__,
-            "schedule": repr(settings.schedule or Constant()),
+            "schedule": type(schedule).__name__,
+            **{f"schedule.{name}": value for name, value in vars(schedule).items()},
             "burn_in": settings.burn_in,
             "chains": len(self.weights.position),
             "parameters": list(self.weights.parameters),
@@ -263,8 +264,8 @@ def _completed(settings: Settings, gaussian: bool, steps: int) -> Settings:
 
 def refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
     for name, value in before.items():
-        if now[name] != value:
+        if now.get(name) != value:
             raise SettingError(
-                f"Cannot resume with a different {name}: the run has {value}, and now it is {now[name]}. "
+                f"Cannot resume with a different {name}: the run has {value}, and now it is {now.get(name)}. "
                 "Restore it, or start a new run."
             )

@@ -38,7 +38,7 @@ class Source:
         else:
             self.validate_every = epoch * (epochs if (epochs or 1) > 1 else -(-horizon // (VALIDATIONS * epoch)))
 
-    def before_batch(self, batch: Any) -> str | None:
+    def before_batch(self, batch: Any, index: int) -> str | None:
         """May return a note for the user."""
         return None
 

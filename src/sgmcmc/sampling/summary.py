@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgmcmc.posterior.diagnostics import Verdict, convergence, dispersion
+from sgmcmc.posterior.diagnostics import R_HAT_ALARM, Verdict, convergence, dispersion
 from sgmcmc.posterior.posterior import Posterior
 from sgmcmc.sampling.readings import means
 from sgmcmc.sampling.run import Run
@@ -22,7 +22,7 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
     for name in diagnostics.keys() & {"kinetic", "configurational"}:
         diagnostics[f"{name}_temperature"] = diagnostics.pop(name)
     parameters: dict[str, dict[str, float]] = {}
-    spread_known = False
+    spread_known, cycles = False, len(posterior.runs[0].column("draw/cycle").unique())
     if run.small:
         names, values = _named_scalars(run, posterior)
         flat = values.flatten(0, 1)
@@ -33,7 +33,7 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
             columns |= {"r_hat": torch.tensor(r_hat), "ess": torch.tensor(ess)}
             worst = int(np.argmax(r_hat))
             diagnostics |= {"r_hat": float(r_hat[worst]), "ess": float(ess.min())}
-            verdict.judge_mixing(r_hat[worst], names[worst], posterior.num_chains)
+            verdict.judge_mixing(r_hat[worst], names[worst], posterior.num_chains, cycles)
             if spread := _dispersion(run, posterior, flat):
                 columns["dispersion"], diagnostics["configurational_temperature"] = spread
                 verdict.judge_spread(dict(zip(names, spread[0].tolist(), strict=True)))
@@ -43,7 +43,7 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
         r_hat, ess = convergence(trace.unflatten(0, (posterior.num_draws, -1)).transpose(0, 1))
         r_hat, ess = (values[~np.isnan(values)] if np.isfinite(values).any() else values for values in (r_hat, ess))
         diagnostics |= {"r_hat": float(np.median(r_hat)), "ess": float(np.median(ess))}
-        verdict.judge_mixing(diagnostics["r_hat"], "held-out predictions", posterior.num_chains)
+        verdict.judge_mixing(diagnostics["r_hat"], "held-out predictions", posterior.num_chains, cycles)
     elif temperature:
         verdict.advice.append("Convergence was not checked: that needs validation data and a likelihood.")
     if temperature and not spread_known and "kinetic_temperature" in diagnostics:
@@ -52,7 +52,9 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
         verdict.warnings.append("Almost no proposal was accepted: lower the step size, or leave it to be adapted.")
     if caveat := temperature and run.settings.kernel.caveat:
         verdict.warnings.append(caveat)
-    label = "unreliable" if verdict.warnings else "no problem found" if temperature else "optimised, not sampled"
+    converged = diagnostics.get("r_hat", math.nan) <= R_HAT_ALARM
+    label = "no problem found" if converged else "convergence not shown" if temperature else "optimised, not sampled"
+    label = "unreliable" if verdict.warnings else label
     return {"parameters": parameters, "diagnostics": diagnostics, "verdict": label, **vars(verdict)}
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import Tensors
+from sgmcmc.models.bayesian import BayesianModule
 from sgmcmc.seeds import Seeds, preserved_randomness
 
 
@@ -101,6 +102,8 @@ def freeze_others(module: nn.Module, patterns: Sequence[str] | None) -> list[nn.
         return []
     named = list(module.named_parameters(remove_duplicate=False))
     chosen = {id(parameter) for name, parameter in named if any(_matches(name, p) for p in patterns)}
+    if isinstance(module, BayesianModule):  # Frozen, a noise level would stay at an arbitrary 1.
+        chosen |= set(map(id, module.likelihood.parameters()))
     others = [p for p in module.parameters() if p.requires_grad and id(p) not in chosen]
     for parameter in others:
         parameter.requires_grad_(False)
