@@ -26,8 +26,8 @@ tuned:
   prior_std: 1.0
   prior_precision: 1.0
   gibbs_every: null
-  warm_start: 0
   task: auto
+  dropout: 0.0
   lr:
     sgd: 0.01
     sgd_momentum: 0.001

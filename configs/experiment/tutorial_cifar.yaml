@@ -7,7 +7,7 @@ figure: tutorial_cifar
 data: { batch_size: 32 }
 tuned: { epochs: 100 }
 sampler:
-  kernel: { lr: 0.05 }
+  kernel: { lr: 0.1 }
   schedule: { shape: linear, floor: 0.01, cycles: 4, exploration: 0.0 }
 hydra:
   mode: MULTIRUN

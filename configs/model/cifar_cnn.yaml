@@ -6,6 +6,7 @@ defaults:
 data_kind: { model: 32 × 32 colour images }
 model:
   _target_: sgmcmc.models.images.cifar_cnn
+  dropout: ${tuned.dropout}
 tuned:
   epochs: 40
   prior_std: 0.1

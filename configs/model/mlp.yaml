@@ -6,6 +6,7 @@ defaults:
 data_kind: { model: a table }
 model:
   _target_: sgmcmc.models.tabular.mlp
+  dropout: ${tuned.dropout}
   hidden: [50]
 tuned:
   steps: 20000

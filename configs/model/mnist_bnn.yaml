@@ -6,8 +6,8 @@ defaults:
 data_kind: { model: 28 × 28 images }
 model:
   _target_: sgmcmc.models.images.mnist_bnn
+  dropout: ${tuned.dropout}
 tuned:
   epochs: 100
   momentum: 0.99
-  warm_start: 100
   lr: { sgd: 2.0, sgd_momentum: 0.1, sgld: 4.0, sghmc: 0.1, psgld: 2.0 }

@@ -1,2 +1,2 @@
 _target_: sgmcmc.Constant
-warm_start: ${tuned.warm_start}  # steps without noise
+warm_start: 0  # steps without noise

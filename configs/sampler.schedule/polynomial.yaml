@@ -1,4 +1,4 @@
 _target_: sgmcmc.Polynomial
 power: 0.55
 offset: 1000
-warm_start: ${tuned.warm_start}  # steps without noise
+warm_start: 0  # steps without noise

@@ -3,8 +3,6 @@ defaults:
   - parts/sampler
 
 sampler:
-  schedule:
-    warm_start: 0
   kernel:
     _target_: sgmcmc.HMC
     lr: null  # or epsilon; with neither, the step is adapted in burn-in

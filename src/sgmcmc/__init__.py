@@ -10,19 +10,8 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "errors": ["DivergenceError", "SgmcmcError"],
-    "kernels": [
-        "BAOAB",
-        "HMC",
-        "SGD",
-        "SGHMC",
-        "SGLD",
-        "SGNHT",
-        "Auto",
-        "Kernel",
-        "Metropolis",
-        "NaiveSGHMC",
-        "State",
-    ],
+    "kernels": ["Auto", "BAOAB", "HMC", "Kernel", "Metropolis", "NaiveSGHMC", "SGD", "SGHMC", "SGLD", "SGNHT", "State"],
+    "kernels.baselines": ["MCDropout", "SWAG", "VI"],
     "likelihoods": ["Categorical", "Normal"],
     "models.bayesian": ["BayesianModule"],
     "models.density": ["Density"],

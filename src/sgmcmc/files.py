@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,15 @@ def read_config(directory: Path) -> dict[str, Any]:
     if not isinstance(config, dict) or "names" not in config:
         raise StoreError(f"{directory / CONFIG} is not a run's config.")
     return config
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """A config's values under their dotted keys."""
+    if isinstance(value, dict | list):
+        for name, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(part, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
 
 
 def lock(directory: Path) -> BaseFileLock:

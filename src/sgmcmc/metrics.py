@@ -46,7 +46,11 @@ def score_samples(
 
     def score() -> tuple[Tensor, Tensor]:
         output = module(inputs)
-        return likelihood.moments(output), likelihood.nll(output, targets)
+        moments = likelihood.moments(output)
+        if isinstance(likelihood, Normal):  # The mixture's distribution function at the target gives the coverage.
+            below = torch.special.ndtr(-likelihood.residuals(output, targets) / likelihood.log_sigma.exp())
+            moments = torch.cat([moments, below.unsqueeze(-1)], -1)
+        return moments, likelihood.nll(output, targets)
 
     return over_samples(module, samples, {}, score, len(targets))
 
@@ -58,8 +62,12 @@ def scores(likelihood: Likelihood, mixtures: list[Mixture], targets: Tensor) -> 
         classes = moments.shape[-1]
         probabilities, labels = moments.reshape(-1, classes).clamp(0, 1), targets.flatten().long()
         values["accuracy"] = multiclass_accuracy(probabilities, labels, classes, average="micro")
+        values["brier"] = (
+            probabilities.square().sum(1) - 2 * probabilities.gather(1, labels[:, None])[:, 0] + 1
+        ).mean()
         values["ece"] = multiclass_calibration_error(probabilities, labels, classes, n_bins=15)
     elif isinstance(likelihood, Normal):
         mean = likelihood.offset + likelihood.unit * moments[..., 0].flatten()
         values["rmse"] = mean_squared_error(mean, targets.flatten().double(), squared=False)
+        values["coverage"] = ((moments[..., -1] - 0.5).abs() < 0.45).double().mean()
     return {name: value.item() for name, value in values.items()}

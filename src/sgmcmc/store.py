@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -54,15 +55,15 @@ class Reader:
         """Every draw of one key; the draw is the first axis."""
         return torch.cat([_load(path, key.__eq__)[key] for path, _ in self.shards])
 
-    def states(self, start: int = 0, stop: int | None = None) -> Iterator[Tensors]:
-        """Samples in groups of bounded size: the module's tensors that may differ from `fixed`.
+    def states(self, wanted: range | None = None) -> Iterator[Tensors]:
+        """The wanted draws' samples in groups of bounded size: the module's tensors that may differ from `fixed`.
 
-        The first axis runs over draws and, within a draw, over chains.
+        The first axis runs over draws and, within a draw, over chains. By default, the last draw alone.
         """
-        stop = self.count if stop is None else stop
+        wanted = range(self.count)[-1:] if wanted is None else wanted
         for path, draws in self.shards:
-            if draws.stop > start and draws.start < stop:
-                part = slice(max(start - draws.start, 0), stop - draws.start)
+            if inside := wanted[bisect_left(wanted, draws.start) : bisect_left(wanted, draws.stop)]:
+                part = slice(inside.start - draws.start, inside[-1] + 1 - draws.start, inside.step)
                 tensors = _load(path, lambda key: key.startswith(("parameter/", "buffer/")))
                 step = max(1, GROUP // self.manifest["chains"])
                 groups = {key.partition("/")[2]: tensor[part].split(step) for key, tensor in tensors.items()}

@@ -1,13 +1,21 @@
 """Tables for the terminal. Users' text in them stays text."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-METRIC_NAMES = {"accuracy": "accuracy", "rmse": "RMSE", "nll": "NLL", "ece": "calibration error"}
+METRIC_NAMES = {
+    "accuracy": "accuracy",
+    "rmse": "RMSE",
+    "nll": "NLL",
+    "brier": "Brier score",
+    "ece": "calibration error",
+    "coverage": "90 % coverage",
+}
 
 
 def plain_console(quiet: bool = False) -> Console:
@@ -21,6 +29,16 @@ def number(value: object) -> str:
     if isinstance(value, float):
         return "–" if math.isnan(value) else f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:#.4g}"
     return "–" if value is None else str(value)
+
+
+def spreadsheet_text(value: object) -> object:
+    """Text that a spreadsheet would run as a formula, marked as text."""
+    risky = (
+        isinstance(value, str)
+        and re.match(r"\s*[=+\-@]", value)
+        and not re.fullmatch(r"[+-][\d.,]+([eE][+-]?\d+)?", value)
+    )
+    return f"'{value}" if risky else value
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:

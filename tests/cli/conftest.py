@@ -11,7 +11,7 @@ def small_data(monkeypatch):
 
     def read_images(self, train):
         random = torch.Generator().manual_seed(int(train))
-        shape = (1, 28, 28) if self.source == "MNIST" else (3, 32, 32)
+        shape = (1, 28, 28) if "MNIST" in self.source else (3, 32, 32)
         return Split(torch.randint(256, (12, *shape), generator=random, dtype=torch.uint8), torch.arange(12) % 10)
 
     monkeypatch.setattr(images._Images, "_read", read_images)

@@ -77,16 +77,18 @@ PAIRS = [(model, "csgld") for model in MODELS] + [
 
 @pytest.mark.parametrize(("model", "sampler"), sorted(set(PAIRS)))
 def test_models_and_samplers_go_together(model, sampler, small_data):
-    arguments = [f"model={model}", f"sampler={sampler}", "tuned.warm_start=0"]
+    arguments = [f"model={model}", f"sampler={sampler}"]
     arguments += (
         ["trainer.max_steps=8", "sampler.samples=1"]
         if model == "cifar_resnet18"
-        else ["trainer.max_steps=40", "sampler.samples=2"]
+        else ["trainer.max_steps=50", "sampler.samples=2"]
     )
     if model in ("mnist_bnn", "pmf"):
         arguments.append("tuned.lr={sgd:0.01,sgld:0.01,psgld:0.01,sghmc:0.001,sgd_momentum:0.001}")  # For so few data.
     if (model, sampler) == ("mnist_bnn", "metropolis"):
         assert "Metropolis cannot explore 79,510" in refusal(*arguments)
+    elif (model, sampler) == ("linear_regression", "dropout"):
+        assert "needs a network with dropout" in refusal(*arguments)
     else:
         assert run(*arguments)["status"] == "complete"
 

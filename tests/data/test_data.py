@@ -93,7 +93,7 @@ def test_a_download_with_the_wrong_checksum_is_refused(ratings):
 
 
 def test_an_unseen_user_gets_the_priors_prediction():
-    model = pmf({"users": 3, "items": 2, "mean": 3.5}, GaussianGamma(), GaussianGamma()).eval()
+    model = pmf({"user_ids": [1, 2, 3], "film_ids": [1, 2], "mean": 3.5}, GaussianGamma(), GaussianGamma()).eval()
     torch.nn.init.normal_(model.network.item_bias), torch.nn.init.normal_(model.network.user_bias)
     expected = [model.network.item_bias[1].item(), model.network.user_bias[2].item(), 0]
     assert model(torch.tensor([[-1, 1], [2, -1], [-1, -1]])).tolist() == expected

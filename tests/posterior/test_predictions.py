@@ -1,8 +1,10 @@
 import math
+import pickle
 
 import pytest
+import pytorch_lightning as pl
 import torch
-from helpers import Conjugate, errors_from, fit, summary
+from helpers import QUIET, Classifier, Conjugate, class_data, class_loader, errors_from, fit, summary
 from scipy import optimize, stats
 from torch import nn
 
@@ -55,6 +57,7 @@ def test_class_metrics_agree_with_a_computation_by_hand():
     confidence, guess = (average := outputs.softmax(-1).mean(0)).max(1)
     gaps = torch.zeros(15).index_add(0, (confidence * 15).long(), confidence - (guess == labels).float())
     expected = {"nll": -average[range(400), labels].log().mean(), "accuracy": (guess == labels).float().mean()}
+    expected["brier"] = (average - torch.eye(3)[labels]).square().sum(1).mean()
     expected["ece"] = gaps.abs().sum() / 400
     assert scored(Categorical(), outputs, labels) == pytest.approx({k: v.item() for k, v in expected.items()}, rel=1e-4)
 
@@ -89,3 +92,15 @@ def test_ninety_percent_intervals_cover_ninety_percent():
     assert errors_from((quantiles[0.05] < new) & (new < quantiles[0.95]), 0.9) < 4
     assert errors_from((new - quantiles[0.5]).abs() < 1.645 * problem.sigma, 0.9) > 4  # The noise alone does not.
     assert not summary()["warnings"]
+
+
+def test_a_thinned_posterior_serves_and_tests_as_an_ordinary_module():
+    whole = fit(Classifier(), class_loader(), BAOAB(0.01), steps=40, samples=10)
+    posterior, (x, y) = whole.thinned(4), class_data().tensors
+    assert torch.equal(posterior.draws("net.head.bias"), whole.draws("net.head.bias")[:, [0, 3, 6, 9]])
+    torch.testing.assert_close(posterior.outputs(Classifier(), x), whole.outputs(Classifier(), x)[:, ::3])
+    served = pickle.loads(pickle.dumps(posterior.as_module(Classifier(), Categorical())))
+    expected = posterior.predict(Classifier(), x, Categorical()).probabilities
+    torch.testing.assert_close(served(x).exp(), expected.float())
+    (tested,) = pl.Trainer(**QUIET).test(served, class_loader(), verbose=False)
+    assert tested["test/nll"] == pytest.approx(-expected[range(60), y].log().mean().item(), rel=1e-5)

@@ -321,7 +321,9 @@ def test_far_too_large_a_step_names_the_cure_and_stores_no_bad_sample(resident, 
     assert summary()["status"] == "diverged"
     assert all(t.isfinite().all() for t in torch.load("run/resume.ckpt")["state_dict"].values())
     with pytest.warns(UserWarning, match="unfinished"):
-        assert all(t.abs().max() < 1e3 for state in Posterior.load("run").runs[0].states() for t in state.values())
+        assert all(
+            t.abs().max() < 1e3 for state in Posterior.load("run").runs[0].states(range(200)) for t in state.values()
+        )
 
 
 def test_resident_runs_count_transitions_and_honour_the_trainers_options():

@@ -73,7 +73,7 @@ def load_weights(module: nn.Module, source: str) -> list[str]:
     try:
         if path.is_dir():
             run = Reader(path)
-            found = run.fixed() | {name: tensor[0] for name, tensor in next(run.states(run.count - 1)).items()}
+            found = run.fixed() | {name: tensor[0] for name, tensor in next(run.states()).items()}
         else:
             loaded: Any = (
                 load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)

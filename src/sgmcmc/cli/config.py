@@ -4,7 +4,6 @@ import copy
 import os
 import re
 import shlex
-from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -61,7 +60,9 @@ def check(config: Config) -> None:
 
 
 def save(directory: Path, config: Config) -> None:
-    files.write_text(directory / files.CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    files.write_text(
+        directory / files.CONFIG, yaml.safe_dump(config, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    )
 
 
 def load(directory: Path, trust: bool) -> Config:
@@ -77,7 +78,7 @@ def load(directory: Path, trust: bool) -> Config:
 
 
 def foreign_code(config: Config) -> str | None:
-    for key, value in _leaves({name: part for name, part in config.items() if name != "schema"}):
+    for key, value in files.leaves({name: part for name, part in config.items() if name != "schema"}):
         if "${" in str(value) or (key.endswith("_target_") and not _is_own(str(value))):
             return f"{key}: {value}"
     return None
@@ -113,7 +114,7 @@ def overridden(stored: Config, arguments: list[str]) -> Config:
 
 
 def refuse_changes(stored: Config, config: Config, free: tuple[str, ...]) -> None:
-    before, now = dict(_leaves(stored)), dict(_leaves(config))
+    before, now = dict(files.leaves(stored)), dict(files.leaves(config))
     for key in sorted(before.keys() | now.keys(), key=lambda key: (not key.startswith("names."), key)):
         if before.get(key) != now.get(key) and not any(fnmatchcase(key, pattern) for pattern in free):
             raise SettingError(
@@ -129,11 +130,3 @@ def same_length(stored: Config, config: Config) -> bool:
 def resume_command(command: str, directory: Path, config: Config) -> str:
     trust = " trust=true" if foreign_code(config) else ""
     return f"{command} {shlex.quote(f'resume={directory}')}{trust}"
-
-
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list):
-        for name, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(part, f"{key}.{name}" if key else str(name))
-    else:
-        yield key, value

@@ -6,7 +6,11 @@ from importlib import import_module
 
 from sgmcmc import __version__
 
-COMMANDS = {"train": "sample a model; takes Hydra overrides, as train.py does"}
+COMMANDS = {
+    "train": "sample a model; takes Hydra overrides, as train.py does",
+    "predict": "predict for a table, images or ratings from a run",
+    "report": "compare runs on one page",
+}
 
 
 def main() -> None:

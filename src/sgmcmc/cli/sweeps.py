@@ -48,6 +48,7 @@ def run_name(in_sweep: bool, *, _root_: DictConfig) -> str:
 
 
 OmegaConf.register_new_resolver("run_name", run_name, replace=True)
+OmegaConf.register_new_resolver("share", lambda budget, chains: budget // (chains or 1), replace=True)
 # `${unless:${.epsilon},x}` is x until the user gives the paper's symbol in its place.
 OmegaConf.register_new_resolver("unless", lambda other, value: value if other is None else None, replace=True)
 

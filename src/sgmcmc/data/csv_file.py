@@ -2,6 +2,7 @@
 
 import io
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,12 +32,12 @@ class _Profile:
 
 
 class CsvFile:
-    """The header is the first row that holds the name `anchor`, in any letter case; a title may stand above it.
+    """The header is the first row that holds one of the names `anchors`, in any letter case; a title may stand above it.
 
     Rows count from 1, below the header. Blank rows are no rows.
     """
 
-    def __init__(self, path: Path, anchor: str) -> None:
+    def __init__(self, path: Path, *anchors: str) -> None:
         self.path = path
         if not path.is_file():
             raise DataError(f"There is no file {path}.")
@@ -56,19 +57,25 @@ class CsvFile:
             reason = " ".join(str(error).split("\n\n")[0].split("Possible")[0].split())[:400]
             raise DataError(f"{path} cannot be read as a table whose rows are equally long: {reason}") from error
         self._keys = self._database.table("cells").columns
-        self._columns = self._find_header(anchor)
+        self._columns = self._find_header(anchors)
         self._profiles: dict[str, _Profile] = {}
 
     @property
     def names(self) -> list[str]:
         return list(self._columns)
 
-    def find(self, name: str) -> str:
-        """The column's name as the file spells it."""
-        matches = [name] if name in self._columns else [n for n in self._columns if _plain(n) == _plain(name)]
-        if len(matches) != 1:
-            raise DataError(f"{self.path} has no column {name!r}. Its columns are: {_listed(self.names)}.")
-        return matches[0]
+    def find_all(self, names: Iterable[str]) -> list[str]:
+        """The columns' names as the file spells them."""
+        spellings = {_plain(name): name for name in self._columns}
+        found = {name: name if name in self._columns else spellings.get(_plain(name), "") for name in names}
+        if missing := [repr(name) for name, own in found.items() if not own]:
+            raise DataError(
+                f"{self.path} has no column {' or '.join(missing)}. Its columns are: {_listed(self.names)}."
+            )
+        return list(found.values())
+
+    def cells(self, name: str) -> np.ndarray:
+        return self._values(name, "{}")
 
     def texts(self, name: str) -> np.ndarray:
         self._refuse_first(name, "{} = ''", "is missing")
@@ -105,14 +112,14 @@ class CsvFile:
                 self._refuse_first(name, "{} = " + _quoted(value).replace("{", "{{").replace("}", "}}"), cure)
         return values
 
-    def _find_header(self, anchor: str) -> dict[str, str]:
+    def _find_header(self, anchors: tuple[str, ...]) -> dict[str, str]:
         top = self._database.sql("SELECT rowid, * FROM cells ORDER BY rowid LIMIT 50").fetchall()
         top = [row for row in top if any(row[1:])]
-        holding = [row for row in top if _plain(anchor) in map(_plain, row[1:])]
+        holding = [row for row in top if set(map(_plain, anchors)) & set(map(_plain, row[1:]))]
         if not holding:
             fullest = max(top, key=lambda row: sum(map(bool, row[1:])), default=(0,))[1:]
             raise DataError(
-                f"{self.path} has no column {anchor!r}. It starts with: {_listed(list(fullest)) or 'nothing'}."
+                f"{self.path} has no column {' or '.join(map(repr, anchors[:10]))}. It starts with: {_listed(list(fullest)) or 'nothing'}."
             )
         row_id, *names = next((row for row in holding if sum(map(bool, row[1:])) > 1), holding[0])
         blank = " AND ".join(f"{key} = ''" for key in self._keys)

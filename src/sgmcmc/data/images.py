@@ -1,5 +1,6 @@
 """MNIST and CIFAR-10 through torchvision, as bytes in channels-last order."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,13 @@ VALIDATION = 10_000
 
 class _Images(TensorData):
     source: str
+    shape: tuple[int, int]  # Channels, and pixels a side.
+    classes: Sequence[str]
 
     def __init__(self, data_dir: str = "data", batch_size: int = 64) -> None:
         super().__init__(batch_size)
         self.root = Path(data_dir).expanduser()
+        self.schema = {"image": list(self.shape), "classes": list(self.classes)}
 
     def _read(self, train: bool) -> Split:
         from torchvision import datasets
@@ -47,7 +51,7 @@ class _Images(TensorData):
 class MNIST(_Images):
     """The first 50,000 training images train, and the last 10,000 validate."""
 
-    source = "MNIST"
+    source, shape, classes = "MNIST", (1, 28), "0123456789"
 
     def load(self) -> dict[str, Split]:
         data = self._read(train=True)
@@ -64,10 +68,20 @@ class MNIST(_Images):
         return f"Empty {folder} and put these files from {kind.mirrors[0]} in it: {names}."
 
 
+class FashionMNIST(MNIST):
+    """Clothes in MNIST's format (Xiao, Rasul and Vollgraf 2017): what a model of digits should be unsure of."""
+
+    source = "FashionMNIST"
+
+    def test_images(self) -> Tensor:
+        return self._read(train=False).inputs
+
+
 class CIFAR10(_Images):
     """40,000 images train and 10,000 validate. `augment` crops and flips each batch on its device."""
 
-    source = "CIFAR10"
+    source, shape = "CIFAR10", (3, 32)
+    classes = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
     def __init__(self, data_dir: str = "data", batch_size: int = 64, augment: bool = False) -> None:
         super().__init__(data_dir, batch_size)

@@ -59,7 +59,7 @@ class MovieLens(TensorData):
         pairs = np.stack([places(table[:, column], seen[column]) for column in (0, 1)], axis=1)
         data = Split(torch.from_numpy(pairs), torch.from_numpy(table[:, 2]).float())
         mean = float(table[train.numpy(), 2].mean())
-        self.schema = {"users": len(seen[0]), "items": len(seen[1]), "mean": mean}
+        self.schema = {"user_ids": seen[0].tolist(), "film_ids": seen[1].tolist(), "mean": mean}
         return {"train": data.take(train), "val": data.take(val), "test": data.take(test)}
 
     def _read(self) -> np.ndarray:

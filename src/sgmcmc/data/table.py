@@ -46,10 +46,7 @@ class Table(TensorData):
 
     def load(self) -> dict[str, Split]:
         file = CsvFile(self.path, self.target)
-        target, ignored, as_text = (
-            file.find(self.target),
-            *(set(map(file.find, n)) for n in (self.ignore, self.categorical)),
-        )
+        (target,), ignored, as_text = map(file.find_all, ([self.target], self.ignore, self.categorical))
         names = [name for name in file.names if name != target and name not in ignored]
         _check_size(self.path, file.rows, len(names))
         columns = {name: file.texts(name) if name in as_text else file.column(name) for name in [*names, target]}
@@ -59,7 +56,7 @@ class Table(TensorData):
             f for name in names for f in ([f"{name}={x}" for x in levels[name][1:]] if name in levels else [name])
         ]
         _check_size(self.path, file.rows, len(features))
-        inputs = np.column_stack([column for name in names for column in _encoded(columns[name], levels.get(name))])
+        inputs = np.column_stack([column for name in names for column in encoded(columns[name], levels.get(name))])
         rows = self._divide(file.rows, [columns[name] for name in levels])
         train = inputs[rows["train"]]
         means, scales = train.mean(0), np.where(np.ptp(train, axis=0) > 0, train.std(0), 1)
@@ -131,7 +128,7 @@ def _levels(name: str, column: np.ndarray) -> list[Any]:
     return levels
 
 
-def _encoded(column: np.ndarray, levels: list[str] | None) -> list[np.ndarray]:
+def encoded(column: np.ndarray, levels: list[str] | None) -> list[np.ndarray]:
     """The first level is the reference, and has no column."""
     return [column] if levels is None else [(column == level).astype(float) for level in levels[1:]]
 

@@ -27,6 +27,7 @@ class Kernel:
     epsilon: float | None = None
     resample_every: int | None = None
     noise_estimate: float | str = 0.0
+    approximation: str | None = None  # What a baseline draws from, in place of the target.
 
     def __init__(self, lr: float) -> None:
         check_number("lr", lr, above=0)

@@ -30,19 +30,20 @@ class _SmallStart(nn.Linear):
         nn.init.zeros_(self.bias)
 
 
-def mnist_bnn(prior: Prior) -> BayesianModule:
+def mnist_bnn(prior: Prior, dropout: float = 0.0) -> BayesianModule:
     """Chen et al.'s 784–100–10 sigmoid network."""
     layers = OrderedDict(
         pixels=Pixels(0, 256),
         flatten=nn.Flatten(),
         hidden=_SmallStart(784, 100),
         sigmoid=nn.Sigmoid(),
+        dropout=nn.Dropout(dropout),
         head=_SmallStart(100, 10),
     )
     return BayesianModule(nn.Sequential(layers), Categorical(), prior)
 
 
-def cifar_cnn(prior: Prior) -> BayesianModule:
+def cifar_cnn(prior: Prior, dropout: float = 0.0) -> BayesianModule:
     """Two convolutions and two linear layers. Pooling before the ReLU is the same function, for less work."""
     layers = OrderedDict(
         pixels=Pixels(120, 64),
@@ -53,8 +54,10 @@ def cifar_cnn(prior: Prior) -> BayesianModule:
         pool2=nn.MaxPool2d(2),
         relu2=nn.ReLU(),
         flatten=nn.Flatten(),
+        dropout1=nn.Dropout(dropout),
         hidden=nn.Linear(1152, 128),
         relu3=nn.ReLU(),
+        dropout2=nn.Dropout(dropout),
         head=nn.Linear(128, 10),
     )
     return BayesianModule(nn.Sequential(layers), Categorical(), prior)

@@ -44,5 +44,5 @@ class Factorisation(nn.Module):
 
 def pmf(schema: dict[str, Any], prior: Prior, noise: GaussianGamma, rank: int = 20) -> BayesianModule:
     """Ratings from 1 to 5 are modelled in units of 4, around the training mean."""
-    network = Factorisation(schema["users"], schema["items"], rank)
+    network = Factorisation(len(schema["user_ids"]), len(schema["film_ids"]), rank)
     return BayesianModule(network, Normal(noise, offset=schema["mean"], unit=4.0), prior)

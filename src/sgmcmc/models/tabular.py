@@ -87,10 +87,10 @@ class _AnyFloats(nn.Linear):
         return super().forward(inputs.to(self.weight.dtype))  # Tables are float64.
 
 
-def mlp(schema: dict[str, Any], prior: Prior, hidden: Sequence[int] = (50,)) -> BayesianModule:
+def mlp(schema: dict[str, Any], prior: Prior, hidden: Sequence[int] = (50,), dropout: float = 0.0) -> BayesianModule:
     widths = [len(schema["features"]), *([hidden] if isinstance(hidden, int) else hidden)]
     for width in widths:
         check_count("hidden", width)
-    layers = [layer for pair in pairwise(widths) for layer in (_AnyFloats(*pair), nn.ReLU())]
+    layers = [layer for pair in pairwise(widths) for layer in (_AnyFloats(*pair), nn.ReLU(), nn.Dropout(dropout))]
     head = _AnyFloats(widths[-1], len(schema.get("classes", [None])))
     return BayesianModule(nn.Sequential(*layers, head), _likelihood(schema), prior)

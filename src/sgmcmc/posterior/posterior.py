@@ -1,21 +1,27 @@
 """The samples of one run, or of several runs of one target."""
 
+import copy
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from sgmcmc.errors import SettingError, StoreError
+from sgmcmc.errors import SettingError, StoreError, check_count
 from sgmcmc.files import runs_in
 from sgmcmc.functional import Tensors, evaluating, in_pieces, moved_to, over_samples
-from sgmcmc.likelihoods import Likelihood
-from sgmcmc.posterior.predictions import ClassPrediction, NormalPrediction, averager
+from sgmcmc.likelihoods import Categorical, Likelihood, Normal
+from sgmcmc.posterior.predictions import ClassAverage, ClassPrediction, NormalAverage, NormalPrediction
 from sgmcmc.store import Reader
+
+if TYPE_CHECKING:
+    from sgmcmc.posterior.serving import PosteriorModule
 
 
 class Posterior:
@@ -23,7 +29,7 @@ class Posterior:
 
     def __init__(self, runs: list[Reader]) -> None:
         self.runs = runs
-        self.num_draws = min(run.count for run in runs)
+        self._draws = range(min(run.count for run in runs))
         self.num_chains = sum(run.manifest["chains"] for run in runs)
         self.finished = all(run.count >= run.manifest["draws"] for run in runs)
         self.target: dict[str, Any] = runs[0].manifest["target"]
@@ -44,6 +50,11 @@ class Posterior:
                 message = f"Pooling uses the first {posterior.num_draws} of {run.directory}'s {run.count} draws."
                 warnings.warn(message, stacklevel=2)
         return posterior
+
+    @property
+    def num_draws(self) -> int:
+        """For each chain."""
+        return len(self._draws)
 
     @property
     def names(self) -> list[str]:
@@ -70,6 +81,50 @@ class Posterior:
                 return self._column(f"parameter/{full_name}")
         raise SettingError(f"Nothing named {name!r} was sampled. There are: {', '.join(self.names + self.quantities)}.")
 
+    def scalars(self) -> dict[str, Tensor]:
+        """Each number of a small model by name, [chain, draw]. Named coefficients stand in for raw weights."""
+        tensors = {name: self.draws(name) for name in self.quantities if not name.startswith("precision/")}
+        if sum(tensor[0, 0].numel() for tensor in tensors.values()) < sum(
+            map(math.prod, self.target["parameters"].values())
+        ):
+            raw = [name for name in self.names if name != "likelihood.log_sigma"]
+            tensors = {name.removeprefix("network."): self.draws(name) for name in raw} | tensors
+        return {
+            f"{name}[{','.join(map(str, index))}]" if tensor[0, 0].numel() > 1 else name: tensor[(..., *index)]
+            for name, tensor in tensors.items()
+            for index in np.ndindex(tensor.shape[2:])
+        }
+
+    def thinned(self, samples: int) -> "Posterior":
+        """At most so many samples in all: evenly spaced draws of every chain, up to the last."""
+        check_count("samples, at least one for each chain,", samples, least=self.num_chains)
+        self._check_not_empty()
+        thinner, stride = copy.copy(self), -(-self.num_draws // (samples // self.num_chains))
+        thinner._draws = self._draws[(self.num_draws - 1) % stride :: stride]
+        return thinner
+
+    def as_module(self, module: nn.Module, likelihood: Likelihood | None = None) -> "PosteriorModule":
+        """A LightningModule that holds every sample and predicts with their average; thin a large posterior first."""
+        from sgmcmc.posterior.serving import PosteriorModule
+
+        self._check_not_empty()
+        rename, groups = self._names_in(module), []
+        for run in self.runs:
+            groups += [(run.fixed(), group) for group in run.states(self._draws)]
+        varying = {name for _, group in groups for name in group}
+        samples = {
+            name: torch.cat(
+                [
+                    group[name] if name in group else fixed[name].expand(len(group[self.names[0]]), *fixed[name].shape)
+                    for fixed, group in groups
+                ]
+            )
+            for name in sorted(varying)
+        }
+        wrapped = PosteriorModule(module, _likelihood_of(module, likelihood), moved_to(module, rename(samples)))
+        wrapped.module.load_state_dict(rename(groups[0][0]), strict=False)
+        return wrapped
+
     def outputs(self, module: nn.Module, inputs: Any) -> Tensor:
         """`module(inputs)` in evaluation mode under each sample: [chain, draw, *output shape]."""
         parts: dict[Reader, list[Tensor]] = {run: [] for run in self.runs}
@@ -89,12 +144,8 @@ class Posterior:
         """The equally weighted average of the samples' predictive distributions. A BayesianModule knows its own
         likelihood. `quantiles` are for regression.
         """
-        own = getattr(module, "likelihood", None)
-        chosen = own if isinstance(own, Likelihood) else likelihood
-        average = averager(chosen, quantiles)
-        assert chosen
-        if chosen is not own and list(chosen.parameters()):
-            raise SettingError("This module has no sampled sigma: give a known one, as in Normal(sigma=0.5).")
+        chosen = _likelihood_of(module, likelihood)
+        average = NormalAverage(chosen, quantiles) if isinstance(chosen, Normal) else ClassAverage()
         batches = _batches(module, inputs)
         for _, moments in self.evaluate(module, batches, lambda batch: chosen.moments(module(batch))):
             average.add(torch.cat(moments, 1))
@@ -117,7 +168,7 @@ class Posterior:
         rename = self._names_in(module)
         for run in self.runs:
             fixed = moved_to(module, rename(run.fixed()))
-            for group in run.states(stop=self.num_draws):
+            for group in run.states(self._draws):
                 samples = moved_to(module, rename(group))
                 with evaluating(module):
                     results = [
@@ -145,7 +196,7 @@ class Posterior:
 
     def _column(self, key: str) -> Tensor:
         self._check_not_empty()
-        columns = [run.column(key)[: self.num_draws] for run in self.runs]
+        columns = [run.column(key)[self._draws.start : self._draws.stop : self._draws.step] for run in self.runs]
         if key.startswith("draw/"):
             columns = [
                 c.unsqueeze(1).expand(-1, run.manifest["chains"]) for c, run in zip(columns, self.runs, strict=True)
@@ -160,6 +211,16 @@ class Posterior:
     def __repr__(self) -> str:
         state = "" if self.finished else ", unfinished"
         return f"Posterior({self.num_chains} chains × {self.num_draws} draws of {len(self.names)} tensors{state})"
+
+
+def _likelihood_of(module: nn.Module, given: Likelihood | None) -> Categorical | Normal:
+    own = getattr(module, "likelihood", None)
+    chosen = own if isinstance(own, Likelihood) else given
+    if not isinstance(chosen, Categorical | Normal):
+        raise SettingError("To predict, pass likelihood=Categorical() or likelihood=Normal(sigma).")
+    if chosen is not own and list(chosen.parameters()):
+        raise SettingError("This module has no sampled sigma: give a known one, as in Normal(sigma=0.5).")
+    return chosen
 
 
 def _batches(module: nn.Module, inputs: Any) -> list[Any]:

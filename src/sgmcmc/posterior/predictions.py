@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sgmcmc.errors import SettingError, check_number
-from sgmcmc.likelihoods import Categorical, Likelihood, Normal
+from sgmcmc.errors import check_number
+from sgmcmc.likelihoods import Normal
 from sgmcmc.metrics import Mixture
 
 GRID = torch.linspace(-9, 9, 129, dtype=torch.float64).sinh()  # In sds: fine at the centre, and very wide.
@@ -88,14 +88,6 @@ class NormalAverage:
         low, high = scores.gather(-1, upper - 1), scores.gather(-1, upper)
         ends = self._grid.gather(-1, upper - 1), self._grid.gather(-1, upper)
         return torch.lerp(*ends, ((wanted - low) / (high - low)).nan_to_num(0.5).clamp(0, 1)).squeeze(-1)
-
-
-def averager(likelihood: Likelihood | None, levels: Sequence[float]) -> ClassAverage | NormalAverage:
-    if isinstance(likelihood, Categorical):
-        return ClassAverage()
-    if isinstance(likelihood, Normal):
-        return NormalAverage(likelihood, levels)
-    raise SettingError("To predict, pass likelihood=Categorical() or likelihood=Normal(sigma).")
 
 
 def _entropy(probabilities: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ class Chain:
         self.tuning: dict[str, Any] = {}
         self.gibbs_steps: list[tuple[int, Callable[[float, np.random.Generator], None]]] = []
         self.recover: Callable[[Chain], bool] = lambda chain: False
+        self.sample: Callable[[], tuple[Tensor, Tensors]] = lambda: (weights.position, weights.buffers())
         self.on_draw: Callable[[int, Tensors], None] = lambda index, draw: None
         self.noise = Noise(self.position, seed)
         self.temperatures = (
@@ -227,8 +228,8 @@ class Chain:
         self.check(settled=True)
         cycle = self.plan.schedule.cycle(step, self.plan.horizon)
         facts = [self.step, self.step_size * self.scale(step), self.temperature, cycle]
-        tensors = {"position": self.position}
-        tensors |= {f"buffer/{name}": buffer for name, buffer in self.weights.buffers().items()}
+        position, buffers = self.sample()
+        tensors = {"position": position} | {f"buffer/{name}": buffer for name, buffer in buffers.items()}
         tensors |= {f"quantity/{name}": value for name, value in self.potential.quantities().items()}
         draw = {key: tensor.clone() for key, tensor in tensors.items()}
         self.on_draw(self.draws, draw | {"facts": torch.tensor(facts, dtype=torch.float64)})

@@ -29,7 +29,7 @@ class Evaluation:
 
     def average(self, store: Reader, draws: int) -> dict[str, float]:
         """Of the first so many draws."""
-        for samples in store.states(self.draws, draws):
+        for samples in store.states(range(self.draws, draws)):
             # A shard leaves out buffers that still have their first value.
             missing = store.fixed((self.weights.buffers().keys() - samples.keys()).__contains__)
             count = len(next(iter(samples.values())))
@@ -44,7 +44,7 @@ class Evaluation:
 
     def last(self, store: Reader) -> dict[str, float]:
         """Of the first chain's last draw."""
-        return self.single({name: tensor[:1] for name, tensor in next(store.states(store.count - 1)).items()})
+        return self.single({name: tensor[:1] for name, tensor in next(store.states()).items()})
 
     def single(self, sample: Tensors) -> dict[str, float]:
         mixtures: list[Mixture] = []

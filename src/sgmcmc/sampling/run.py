@@ -10,13 +10,14 @@ from torch import nn
 from sgmcmc.data.tensors import BatchOrder, Split, checksum
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import BATCHED_SIZE, moved_to
-from sgmcmc.kernels import Auto, CorrectedKernel
+from sgmcmc.kernels import VI, Auto, CorrectedKernel
 from sgmcmc.models.bayesian import BayesianModule
 from sgmcmc.priors import GaussianGamma
 from sgmcmc.sampling.auto.gaussian import GaussianTuner, Laplace, fit_laplace
 from sgmcmc.sampling.auto.online import DESCENT, OnlineTuner
 from sgmcmc.sampling.auto.steps import Tuner
 from sgmcmc.sampling.chain import Chain
+from sgmcmc.sampling.collectors import attach_collector
 from sgmcmc.sampling.mass import DENSE_LIMIT, given_root
 from sgmcmc.sampling.plan import Plan
 from sgmcmc.sampling.potential import Potential, choose_prior
@@ -132,6 +133,7 @@ class Run:
             "prior": self.prior_text,
             "prior mean": None if mean is None else checksum(mean),
             "likelihood": repr(self.module.likelihood) if isinstance(self.module, BayesianModule) else None,
+            "approximation": self.settings.kernel.approximation,
             "density": getattr(self.module, "density_name", None),
             "parameters": {name: list(p.shape) for name, p in self.weights.parameters.items()},
             "frozen weights": checksum(*(p for p in self.module.parameters() if not p.requires_grad)),
@@ -174,7 +176,13 @@ class Run:
         settings, steps = self.settings, self.workload.steps
         schedule = settings.schedule or Constant()
         if saved:
-            return Plan(schedule, **saved["plan"]).extended(steps, settings.samples)
+            plan = Plan(schedule, **saved["plan"])
+            if settings.kernel.approximation and steps != plan.steps:
+                raise SettingError(f"{type(settings.kernel).__name__} draws only at its end, so its length is fixed.")
+            return plan.extended(steps, settings.samples)
+        if settings.kernel.approximation:
+            draws = settings.samples or min(200 if self.small else 30, max(steps // 10, 1))
+            return Plan(schedule, max(steps - draws, 0), [(steps, draws)])
         # Each draw costs disk, and a pass over the held-out data.
         usual = 200 if self.small else 24 if isinstance(schedule, Cyclical) else 40
         if self.automatic and not self.small:
@@ -207,12 +215,19 @@ class Run:
             )
         if isinstance(settings.mass, str) and settings.mass == "dense" and size > DENSE_LIMIT:
             raise SettingError(f"A dense mass is for at most {DENSE_LIMIT:,} parameters, not {size:,}. Use 'diagonal'.")
-        if corrected and not all(map(self.plan.has_noise, [0, self.plan.warm_up // 2])):
+        if settings.kernel.approximation and (settings.mass is not None or settings.control_variates):
+            raise SettingError(f"{name} takes no mass and no control variates.")
+        if (corrected or isinstance(settings.kernel, VI)) and not all(
+            map(self.plan.has_noise, [0, self.plan.warm_up // 2])
+        ):
             raise SettingError(f"{name} has no noiseless phase: set the schedule's exploration and warm_start to 0.")
 
     def _equip(self) -> Tuner | None:
         settings, chain, target = self.settings, self.chain, self.target
         epoch = self.workload.steps_per_epoch
+        if settings.kernel.approximation:  # The baselines leave precisions at their starting values.
+            attach_collector(chain, target, settings.burn_in)
+            return None
         if isinstance(self.prior, GaussianGamma):
             chain.add_gibbs_step(self.prior, partial(chain.potential.gibbs, chain.position), epoch)
         if isinstance(noise_prior := getattr(self.likelihood, "sigma", None), GaussianGamma):
@@ -221,7 +236,9 @@ class Run:
         tuner, learned_mass = None, settings.mass if isinstance(settings.mass, str) else None
         if isinstance(kernel := settings.kernel, Auto):
             batches = self.workload.num_data / self.workload.batch_size if self.workload.batch_size else epoch
-            tuner = GaussianTuner(kernel) if self.gaussian else OnlineTuner(kernel, learned_mass, batches)
+            tuner = (
+                GaussianTuner(kernel) if self.gaussian else OnlineTuner(kernel, learned_mass, batches, not self.small)
+            )
             chain.quiet_until = 0 if self.gaussian else self.plan.warm_up // DESCENT
             chain.warm_ups.append(tuner)
             chain.recover = tuner.recover
@@ -253,7 +270,7 @@ class Run:
 
 def _completed(settings: Settings, gaussian: bool, steps: int) -> Settings:
     """Auto's choices for what the user left open. Cycles alternate fast, hot moves with accurate ones."""
-    cycles = Cyclical(cycles=min(5, steps), noise_throughout=True)
+    cycles = Cyclical(cycles=min(5, steps), shape="linear", noise_throughout=True)
     return replace(
         settings,
         schedule=settings.schedule or (Constant() if gaussian else cycles),

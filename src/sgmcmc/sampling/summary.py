@@ -17,14 +17,16 @@ DISPERSION_WORK = 2e10  # Draws × data × parameters that the exact gradients m
 
 def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, Any]:
     """`trace` is [draw × chain, datum]: held-out NLLs, which stand in for a network's weights."""
-    verdict, temperature = Verdict(), run.settings.temperature
-    diagnostics = means(run.chain.readings.overall)
+    verdict, approximation = Verdict(), run.settings.kernel.approximation
+    temperature = 0 if approximation else run.settings.temperature
+    diagnostics = means(run.chain.readings.overall) if temperature else {}
     for name in diagnostics.keys() & {"kinetic", "configurational"}:
         diagnostics[f"{name}_temperature"] = diagnostics.pop(name)
     parameters: dict[str, dict[str, float]] = {}
     spread_known, cycles = False, len(posterior.runs[0].column("draw/cycle").unique())
     if run.small:
-        names, values = _named_scalars(run, posterior)
+        scalars = posterior.scalars()
+        names, values = list(scalars), torch.stack(list(scalars.values()), 2)
         flat = values.flatten(0, 1)
         sd, mean = torch.std_mean(flat, 0) if len(flat) > 1 else (flat[0] * math.nan, flat[0])
         columns = {"mean": mean, "sd": sd}
@@ -54,22 +56,8 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
         verdict.warnings.append(caveat)
     converged = diagnostics.get("r_hat", math.nan) <= R_HAT_ALARM
     label = "no problem found" if converged else "convergence not shown" if temperature else "optimised, not sampled"
-    label = "unreliable" if verdict.warnings else label
+    label = "unreliable" if verdict.warnings else f"approximate: {approximation}" if approximation else label
     return {"parameters": parameters, "diagnostics": diagnostics, "verdict": label, **vars(verdict)}
-
-
-def _named_scalars(run: Run, posterior: Posterior) -> tuple[list[str], Tensor]:
-    """The module's own quantities if they are as many as its parameters; else those and the raw tensors."""
-    tensors = {name: posterior.draws(name) for name in posterior.quantities if not name.startswith("precision/")}
-    if sum(tensor[0, 0].numel() for tensor in tensors.values()) < run.weights.size:
-        raw = [name for name in posterior.names if name != "likelihood.log_sigma"]
-        tensors = {name.removeprefix("network."): posterior.draws(name) for name in raw} | tensors
-    names = [
-        f"{name}[{','.join(map(str, index))}]" if tensor[0, 0].numel() > 1 else name
-        for name, tensor in tensors.items()
-        for index in np.ndindex(tensor.shape[2:])
-    ]
-    return names, torch.cat([tensor.reshape(*tensor.shape[:2], -1) for tensor in tensors.values()], 2)
 
 
 def _dispersion(run: Run, posterior: Posterior, quantities: Tensor) -> tuple[Tensor, float] | None:

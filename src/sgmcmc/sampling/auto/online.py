@@ -15,7 +15,8 @@ from sgmcmc.sampling.auto.steps import BACK_OFF, Geometry, Tuner
 from sgmcmc.sampling.chain import Chain
 from sgmcmc.sampling.mass import inverse_root
 
-HEAT = 0.2  # The share of T that gradient noise may add at a cycle's start; draws come at half the step or less.
+# The share of T that gradient noise may add at a cycle's start. Draws come at a quarter of that step, on average.
+HEAT, NETWORK_HEAT = 0.1, 0.3
 EXCESS_LOSS = 0.3  # Nats for each datum that this heat may cost, which binds where weights outnumber data.
 UPDATES = 30
 GROWTH = 8  # Of the step size, from one update to the next.
@@ -25,9 +26,9 @@ DESCENT = 6  # The first sixth of the warm-up looks for a start.
 class OnlineTuner(Tuner):
     """`mass` is the kind to learn, or None if the user gave the mass itself. `batches` is N / batch size."""
 
-    def __init__(self, kernel: Auto, mass: str | None, batches: float) -> None:
+    def __init__(self, kernel: Auto, mass: str | None, batches: float, network: bool) -> None:
         super().__init__(kernel)
-        self.mass, self.batches = mass, batches
+        self.mass, self.batches, self.network = mass, batches, network
 
     def observe(self, chain: Chain, gradient: Tensor) -> None:
         if not math.isfinite(gradient.norm().item()):
@@ -87,7 +88,7 @@ class OnlineTuner(Tuner):
         data_curvature, prior_curvature = trace / size / self.batches, (prior * variances).mean().item()
         # The Frobenius norm bounds the largest curvature, loosely where many directions share it.
         stiffest = trace / self.batches / rank**0.75 + (prior * variances).max().item()
-        heat = min(HEAT, 2 * EXCESS_LOSS * chain.potential.num_data / size)
+        heat = min(NETWORK_HEAT if self.network else HEAT, 2 * EXCESS_LOSS * chain.potential.num_data / size)
         noise = trace / size * (1 - 1 / self.batches)
         self.apply(
             chain, Geometry(data_curvature + prior_curvature, min(0.5 / max(stiffest, 1e-30), limit), noise, heat)
@@ -103,6 +104,8 @@ class OnlineTuner(Tuner):
         )
         # The floor keeps a unit that is silent now from taking huge steps when it wakes.
         mass = prior + (means if self.mass == "tensor" else fisher + 0.05 * means) + 1e-6 * fisher.mean() + 1e-30
+        if self.network:  # The whole Fisher makes the first layers so heavy that they learn no features.
+            mass = mass.sqrt()
         return (mass.mean(1, keepdim=True) / mass).sqrt()
 
 

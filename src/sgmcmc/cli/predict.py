@@ -1,0 +1,58 @@
+"""`sgmcmc predict`: a run's predictions for new rows, images or ratings, as a CSV file."""
+
+import argparse
+import csv
+from pathlib import Path
+from typing import Any
+
+from sgmcmc import files
+from sgmcmc.cli import config as configs
+from sgmcmc.cli.messages import short_errors
+from sgmcmc.errors import SettingError
+
+
+def predict(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("sgmcmc predict", description="Predict with a run's posterior average.")
+    parser.add_argument("run", type=Path, help="a run's folder, or a folder of runs of one target")
+    parser.add_argument("inputs", type=Path, nargs="+", metavar="input", help="a table, or image files and folders")
+    parser.add_argument("--out", type=Path, required=True, help="the CSV file to write")
+    parser.add_argument("--samples", type=int, help="use at most so many samples")
+    parser.add_argument("--trust", action="store_true", help="let the run's config import code from elsewhere")
+    options = parser.parse_args(arguments)
+    with short_errors():
+        if options.out.resolve() in [path.resolve() for path in options.inputs]:
+            raise SettingError(f"--out would overwrite the input {options.out}.")
+        columns = _predictions(configs.load(files.runs_in(options.run)[0], options.trust), options)
+        files.write_atomically(options.out, lambda path: _write(path, columns))
+    print(f"Wrote {len(next(iter(columns.values()))):,} predictions to {options.out}")
+
+
+def _predictions(config: configs.Config, options: argparse.Namespace) -> dict[str, list[Any]]:
+    from sgmcmc.cli.building import build_model
+    from sgmcmc.data.new_inputs import read_inputs
+    from sgmcmc.posterior.posterior import Posterior
+    from sgmcmc.posterior.predictions import ClassPrediction
+
+    posterior, schema = Posterior.load(options.run), config.get("schema") or {}
+    if options.samples is not None:
+        posterior = posterior.thinned(options.samples)
+    inputs, identifiers = read_inputs(schema, options.inputs)
+    found = posterior.predict(build_model(config)[0], inputs)
+    if isinstance(found, ClassPrediction):
+        classes = schema["classes"]
+        results = {"class": [classes[index] for index in found.probabilities.argmax(1).tolist()]}
+        results |= {f"p({name})": column.tolist() for name, column in zip(classes, found.probabilities.T, strict=True)}
+        results |= {name: getattr(found, name).tolist() for name in ("total", "aleatoric", "epistemic")}
+    else:
+        results = {name: getattr(found, name).tolist() for name in ("mean", "sd", "aleatoric", "epistemic")}
+        results |= {f"q{100 * level:02.0f}": values.tolist() for level, values in found.quantiles.items()}
+    return {f"{name} (input)" if name in results else name: values for name, values in identifiers.items()} | results
+
+
+def _write(path: Path, columns: dict[str, list[Any]]) -> None:
+    from sgmcmc.tables import spreadsheet_text
+
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(
+            map(spreadsheet_text, row) for row in [columns, *zip(*columns.values(), strict=True)]
+        )

@@ -1,0 +1,32 @@
+"""`sgmcmc report`: runs compared on one page."""
+
+import argparse
+from pathlib import Path
+
+from sgmcmc import files
+from sgmcmc.cli import config as configs
+from sgmcmc.cli.messages import short_errors
+from sgmcmc.errors import check_choice
+
+
+def report(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("sgmcmc report", description="Compare runs on one self-contained page.")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="run", help="a run's folder, or a sweep's")
+    parser.add_argument("--out", type=Path, required=True, help="FILE.html; or .csv, .md or .tex for the table alone")
+    parser.add_argument("--trust", action="store_true", help="let the runs' configs import code from elsewhere")
+    options = parser.parse_args(arguments)
+    with short_errors():
+        suffix = options.out.suffix.lower()
+        check_choice("--out's ending", suffix, [".html", ".csv", ".md", ".tex"])
+        from sgmcmc.cli.building import rebuild
+        from sgmcmc.report import comparison, page
+        from sgmcmc.report.runs import StoredRun
+
+        folders = dict.fromkeys(run.resolve() for given in options.runs for run in files.runs_in(given))
+        compared = comparison.Comparison(
+            [StoredRun(run, lambda run: rebuild(configs.load(run, options.trust))) for run in folders]
+        )
+        files.write_text(
+            options.out, page.render(compared) if suffix == ".html" else comparison.FORMATS[suffix](compared)
+        )
+    print(f"Wrote {options.out}")
