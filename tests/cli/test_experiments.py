@@ -43,7 +43,11 @@ def test_cycles_find_more_of_the_25_gaussians():
     [
         ("tutorial_regression", ["trainer.max_steps=200", "sampler.samples=200"], 9),
         ("tutorial_cifar", ["trainer.max_steps=16", "sampler.kernel.lr=0.001"], 4),
-        ("figure4", ["trainer.max_steps=8", "sampler.samples=4", "sampler.schedule.warm_start=0", "sampler.kernel.lr=0.01"], 4),
+        (
+            "figure4",
+            ["trainer.max_steps=8", "sampler.samples=4", "sampler.schedule.warm_start=0", "sampler.kernel.lr=0.01"],
+            4,
+        ),
         ("table1", ["trainer.max_steps=8", "sampler.samples=1", "data.fold=0,1", "sampler.kernel.lr=0.01"], 4),
     ],
 )

@@ -89,7 +89,9 @@ def job(composed: DictConfig) -> float:
         for empty in (directory, directory.parent):
             with suppress(OSError):
                 empty.rmdir()
-        raise
+        if in_sweep:
+            raise
+        sys.exit(f"Error: {error}")  # Raised through Hydra, it would get a preamble.
 
 
 def _start(

@@ -45,7 +45,7 @@ class Row:
     def estimate(self, column: str) -> tuple[float, float] | None:
         """The mean and its standard error over seeds; None if any seed lacks the value."""
         section, key = COLUMNS[column]
-        values = [(run.summary.get(section, {}) if section else run.summary).get(key) for run in self.runs]
+        values: list[Any] = [(run.summary.get(section, {}) if section else run.summary).get(key) for run in self.runs]
         if None in values:
             return None
         return statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5 if values[1:] else math.nan

@@ -16,7 +16,10 @@ from sgmcmc.likelihoods import Categorical
 from sgmcmc.report.runs import StoredRun, canvas
 
 ROWS, SAMPLES = 2000, 32  # Bounds on the work for each picture.
-SHIFTS = {"rotation, degrees": [0, 15, 30, 45, 60], "noise sd, of the pixel range": [0, 0.1, 0.2, 0.3, 0.5]}
+SHIFTS: dict[str, list[float]] = {
+    "rotation, degrees": [0, 15, 30, 45, 60],
+    "noise sd, of the pixel range": [0, 0.1, 0.2, 0.3, 0.5],
+}
 
 
 class _Predictor:
@@ -74,11 +77,8 @@ def _bands(models: dict[str, _Predictor]) -> Figure:
         train, schema = model.data.splits["train"], model.data.schema
         low, high = train.inputs.min().item(), train.inputs.max().item()
         grid = torch.linspace(1.25 * low - 0.25 * high, 1.25 * high - 0.25 * low, 100, dtype=torch.float64)
-        found, scale, mean = (
-            model.run.posterior.predict(model.module, grid[:, None]),
-            *schema["scales"],
-            *schema["means"],
-        )
+        found: Any = model.run.posterior.predict(model.module, grid[:, None])
+        scale, mean = schema["scales"][0], schema["means"][0]
         (line,) = axes.plot(grid * scale + mean, found.mean, label=name)
         axes.fill_between(
             grid * scale + mean, found.quantiles[0.05], found.quantiles[0.95], color=line.get_color(), alpha=0.15
