@@ -73,6 +73,27 @@ def test_launchers_spread_chains_and_continue_an_unfinished_one(launcher):
         assert Posterior.load("sweep").draws("x").shape == (2, 72)
 
 
+WITH_WORKERS = """
+import pytorch_lightning as pl
+from helpers import class_loader
+
+class Data(pl.LightningDataModule):
+    def train_dataloader(self):
+        return class_loader(num_workers=1)
+"""
+
+
+def test_their_loaders_workers_start_under_joblib(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    files = {"model/theirs.yaml": "_target_: helpers.Classifier", "data/theirs.yaml": "_target_: theirs.Data"}
+    for name, text in (files | {"theirs.py": WITH_WORKERS}).items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    job = ["model=theirs", "data=theirs", "sampler=sgld", "trainer.max_epochs=1"]
+    command("-m", "--config-dir", ".", *job, "launcher=joblib", "hydra.sweep.dir=sweep")
+    assert Posterior.load("sweep").finished
+
+
 def test_the_slurm_config_composes(capsys):
     train(["launcher=slurm", "--cfg", "hydra", "--package", "hydra.launcher"])
     assert "SlurmLauncher" in capsys.readouterr().out

@@ -9,6 +9,7 @@ from PIL import Image
 
 from sgmcmc.cli.predict import predict
 from sgmcmc.cli.train import train
+from sgmcmc.data.new_inputs import read_inputs
 
 
 def predicted(*inputs):
@@ -54,9 +55,11 @@ def test_images_of_any_size_and_mode(small_data):
     Image.fromarray(pixels.astype(np.uint16) * 257).save("images/sixteen.png")
     plain.resize((280, 280)).convert("CMYK").save("images/large.jpg", quality=98)
     plain.rotate(90).save("images/turned.png", exif=upright)
-    plain.rotate(180).save("other.png")
-    *same, other = (float(row["p(3)"]) for row in predicted("images", "other.png"))
-    assert same == pytest.approx([same[0]] * 7, rel=0.03) and other != pytest.approx(same[0], rel=0.03)
+    read, names = read_inputs({"image": [1, 28]}, [Path("images")])
+    assert len(read) == 7 and np.abs(read[:, 0].numpy().astype(int) - pixels).max() <= 3
+    rows = predicted("images")
+    assert [row["file"] for row in rows] == names["file"]
+    assert sum(float(rows[0][f"p({digit})"]) for digit in range(10)) == pytest.approx(1)
     Path("broken.png").write_bytes(b"no image")
     with pytest.raises(SystemExit, match=r"broken\.png cannot be read"):
         predicted("broken.png")

@@ -208,3 +208,13 @@ def test_a_trainer_that_stops_early_does_not_look_finished():
     stopping = pl.callbacks.EarlyStopping("val_loss", min_delta=10, patience=1)
     assert not sample("stateless", trainer={"callbacks": [stopping]}).finished
     assert summary()["status"] == "stopped"
+
+
+def test_hyperparameters_of_any_type_leave_the_checkpoint_loadable():
+    class Remembering(Classifier):
+        def __init__(self, folder, rate):
+            super().__init__()
+            self.save_hyperparameters()
+
+    fit(Remembering(Path("data"), np.float64(1)), class_loader(), SGHMC(0.01), epochs=1)
+    assert fit(Remembering(Path("data"), 1), class_loader(), SGHMC(0.01), epochs=2, ckpt_path=CHECKPOINT).finished

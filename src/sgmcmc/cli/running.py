@@ -1,6 +1,7 @@
 """One run, from its config to its summary."""
 
 import logging
+import multiprocessing
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,6 +21,8 @@ from sgmcmc.flavours import package_of
 
 def run(config: configs.Config, directory: Path, resuming: bool, resume_command: str) -> dict[str, Any]:
     _quieten_lightning()
+    if multiprocessing.get_start_method(allow_none=True) == "loky":  # joblib's, which cannot start loader workers.
+        multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
     seed, checkpoint = config["seed"], directory / files.CHECKPOINT
     build(config, "sampler")  # Its faults show before any data are read.
     first_rank = getattr(rank_zero_only, "rank", 0) == 0  # A cluster may have started several.

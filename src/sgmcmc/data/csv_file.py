@@ -32,7 +32,7 @@ class _Profile:
 
 
 class CsvFile:
-    """The header is the first row that holds one of the names `anchors`, in any letter case; a title may stand above it.
+    """The header is the first row that holds one of `anchors`, in any letter case; a title may stand above it.
 
     Rows count from 1, below the header. Blank rows are no rows.
     """
@@ -119,7 +119,8 @@ class CsvFile:
         if not holding:
             fullest = max(top, key=lambda row: sum(map(bool, row[1:])), default=(0,))[1:]
             raise DataError(
-                f"{self.path} has no column {' or '.join(map(repr, anchors[:10]))}. It starts with: {_listed(list(fullest)) or 'nothing'}."
+                f"{self.path} has no column {' or '.join(map(repr, anchors[:10]))}. "
+                f"It starts with: {_listed(list(fullest)) or 'nothing'}."
             )
         row_id, *names = next((row for row in holding if sum(map(bool, row[1:])) > 1), holding[0])
         blank = " AND ".join(f"{key} = ''" for key in self._keys)

@@ -5,13 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from sgmcmc import files, seeds
+
+_PLAIN = (bool, int, float, str, type(None), torch.Tensor)
 
 
 def save(trainer: Any, directory: Path) -> None:
     """Every rank calls this. Lightning's own saving moves a file from the temporary folder, which can tear it."""
     checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+        # Resuming does not need them, and one Path among them would keep the file from loading weights-only.
+        if any(type(value) not in _PLAIN for value in tree_leaves(checkpoint.get(key, {}))):
+            del checkpoint[key]
     if trainer.is_global_zero:
         files.write_atomically(
             directory / files.CHECKPOINT, lambda partial: torch.save(checkpoint, partial), RuntimeError

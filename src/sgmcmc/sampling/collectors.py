@@ -25,7 +25,8 @@ class Collector:
         self.refreshes = "BatchNorm" in random_layers(chain.weights.module)
         if self.refreshes and not target:
             raise SettingError(
-                f"{type(chain.kernel).__name__} must refresh BatchNorm's statistics, which needs a BayesianModule with its data in tensors."
+                f"{type(chain.kernel).__name__} must refresh BatchNorm's statistics, "
+                "which needs a BayesianModule with its data in tensors."
             )
 
     def position(self, random: np.random.Generator) -> Tensor:
