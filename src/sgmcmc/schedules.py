@@ -61,6 +61,7 @@ class Cyclical(Schedule):
     """In each cycle the step falls from `lr` towards `floor · lr` (Zhang et al. 2020).
 
     The first `exploration` of a cycle keeps no draw, and has no noise unless `noise_throughout`.
+    That is on by default only for a model with Gibbs steps, which would take the shrunken weights for draws.
     `cycle_steps`, if given, sets the cycles' length in place of their number.
     """
 
@@ -69,7 +70,7 @@ class Cyclical(Schedule):
     exploration: float = 0.5
     shape: str = "cosine"
     floor: float = 0.0
-    noise_throughout: bool = False
+    noise_throughout: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,7 +79,7 @@ class Cyclical(Schedule):
             check_count("cycle_steps", self.cycle_steps)
         check_number("exploration", self.exploration, least=0, below=1)
         check_number("floor", self.floor, least=0, below=1)
-        check_choice("noise_throughout", self.noise_throughout, [True, False])
+        check_choice("noise_throughout", self.noise_throughout, [True, False, None])
         check_choice("shape", self.shape, ["cosine", "linear"])
 
     def scale(self, steps: np.ndarray, horizon: int) -> np.ndarray:

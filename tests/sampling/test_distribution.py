@@ -86,6 +86,16 @@ def test_gibbs_precisions_follow_the_tempered_joint_law(temperature):
     assert errors_from(precision, 1.05 * shape * temperature / 2) > 4
 
 
+@pytest.mark.parametrize("noise_throughout", [None, False])
+def test_cycles_leave_gibbs_precisions_their_law_by_default(noise_throughout):
+    schedule = Cyclical(4, noise_throughout=noise_throughout)
+    options = {"steps": 400, "samples": 1, "chains": 2000, "schedule": schedule}
+    precision = without_data(10, GaussianGamma(5, 2, 2.5, every=5), SGLD(0.4), **options).draws(
+        "precision/network.weight"
+    )
+    assert (errors_from(precision, 5 / 2) < 4) == (noise_throughout is None)
+
+
 def test_a_gibbs_noise_level_has_its_conditional_law():
     y = torch.randn(40)
     module = BayesianModule(NoData(1), Normal(GaussianGamma(every=1)), Gaussian())
@@ -197,7 +207,7 @@ def test_both_sources_give_the_same_chain(outputs):
         module = BayesianModule(problem.network(), Normal(), GaussianGamma())
         loader = Batches(Split(problem.x, problem.y), 16, seed=0)
         options = {
-            "schedule": Cyclical(2),
+            "schedule": Cyclical(2, noise_throughout=False),
             "steps": 30,
             "samples": 4,
             "directory": directory,
@@ -217,7 +227,13 @@ def test_compiled_steps_give_the_same_chain(monkeypatch):
 
     def run(directory, compile):
         module = BayesianModule(problem.network(), Normal(0.5), GaussianGamma(every=7))
-        options = {"schedule": Cyclical(2), "steps": 300, "samples": 9, "chains": 2, "mass": "diagonal"}
+        options = {
+            "schedule": Cyclical(2, noise_throughout=False),
+            "steps": 300,
+            "samples": 9,
+            "chains": 2,
+            "mass": "diagonal",
+        }
         return fit(module, problem.loader(16), SGHMC(0.002), directory=directory, compile=compile, **options)
 
     plain = run("plain", False)

@@ -41,7 +41,12 @@ def sample(kind, directory="run", **options):
     """Four steps an epoch; cycles, dropout, BatchNorm, Gibbs steps, a learned mass and validation."""
     pl.seed_everything(5 if "ckpt_path" in options else 1, verbose=False)
     prior = GaussianGamma(every=3)
-    settings = {"schedule": Cyclical(2, exploration=0.4), "samples": 8, "epochs": 10, "mass": "diagonal"}
+    settings = {
+        "schedule": Cyclical(2, exploration=0.4, noise_throughout=False),
+        "samples": 8,
+        "epochs": 10,
+        "mass": "diagonal",
+    }
     if kind.startswith("auto"):
         module, loader = (
             (bayesian_classifier(prior), class_loader())

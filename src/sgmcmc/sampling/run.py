@@ -53,6 +53,7 @@ class Run:
         layers = sum(parameter.ndim > 1 for parameter in self.weights.parameters.values())
         self.small = self.weights.size <= SMALL and layers <= 1
         self.chance = random_layers(module) + ["augmentation"] * workload.augmented
+        self.gibbs = any(isinstance(p, GaussianGamma) for p in (self.prior, getattr(self.likelihood, "sigma", None)))
         self.target = self._target(data)
         potential = Potential(self.weights, self.prior, workload.num_data)
         if not saved and self.starts_apart:
@@ -166,15 +167,16 @@ class Run:
 
     def _laplace(self, potential: Potential) -> Laplace | None:
         mass = self.settings.mass
-        gibbs = any(isinstance(p, GaussianGamma) for p in (self.prior, getattr(self.likelihood, "sigma", None)))
         free = mass is None or (isinstance(mass, str) and mass == "dense")
-        if not (self.automatic and self.small and self.target and free) or gibbs or self.chance:
+        if not (self.automatic and self.small and self.target and free) or self.gibbs or self.chance:
             return None
         return fit_laplace(self.target, potential, self.settings.temperature, self.seed)
 
     def _plan(self, saved: Any) -> Plan:
         settings, steps = self.settings, self.workload.steps
         schedule = settings.schedule or Constant()
+        if isinstance(schedule, Cyclical) and schedule.noise_throughout is None:
+            schedule = replace(schedule, noise_throughout=self.gibbs)
         if saved:
             plan = Plan(schedule, **saved["plan"])
             if settings.kernel.approximation and steps != plan.steps:
