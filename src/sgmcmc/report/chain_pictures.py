@@ -32,8 +32,8 @@ def pictures(comparison: Comparison, runs: dict[str, StoredRun]) -> Iterator[tup
             yield f"Traces, marginals and pairs: {name}", _parameters(run)
     if runs:
         yield "Step size, with the kept draws", _step_sizes(runs)
-    if heated := {name: run for name, run in runs.items() if "sampler/kinetic_temperature" in run.tags}:
-        yield "Temperature, as a multiple of the target", _temperatures(heated)
+    if any("sampler/kinetic_temperature" in run.tags for run in runs.values()):
+        yield "Temperature, as a multiple of the target", _temperatures(runs)
 
 
 def _parameters(run: StoredRun) -> Figure:
@@ -59,7 +59,7 @@ def _step_sizes(runs: dict[str, StoredRun]) -> Figure:
         store = run.posterior.runs[0]
         lr = store.column("draw/step_size") * run.posterior.target["num_data"]
         axes.plot(store.column("draw/step"), lr, "o", ms=3, color=line.get_color())
-    axes.set(xlabel="step", ylabel="lr")
+    axes.set(xlabel="step", ylabel="lr", ylim=(0, 1.1 * axes.get_ylim()[1]))
     figure.legend(loc="outside right upper")
     return figure
 
@@ -69,7 +69,8 @@ def _temperatures(runs: dict[str, StoredRun]) -> Figure:
     for panel, kind in zip(axes, ["kinetic", "configurational"], strict=True):
         for name, run in runs.items():
             steps, values = run.curve(f"sampler/{kind}_temperature")
-            panel.plot(steps, values / run.summary["temperature"], ".", ms=3, label=name if kind == "kinetic" else None)
+            label = name if kind == "kinetic" and len(steps) else None  # An empty plot keeps the colours in step.
+            panel.plot(steps, values / run.summary["temperature"], ".", ms=3, label=label)
         panel.axhline(1, color="0.3", lw=0.8)
         panel.set(title=kind, xlabel="step", ylim=(0, 3))
     figure.legend(loc="outside right upper")

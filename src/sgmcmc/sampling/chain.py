@@ -47,6 +47,7 @@ class Chain:
         self.coordinates: Coordinates | None = None
         self.step_size = kernel.step_size(potential.num_data)
         self.step = self.draws = 0
+        self.centres = False  # Any fixed centre leaves the configurational temperature unbiased, and less noisy.
         self.quiet_until = 0  # A warm-up may keep the noise off at first.
         self.readings = Readings(self.position)
         self.warm_ups: list[WarmUp] = []
@@ -106,7 +107,10 @@ class Chain:
         probing = hot and self.readings.is_due(self.step + 1) and self.scale(self.step) > 0.05
         if probing:
             counts, before = self.step >= self.plan.warm_up, self.state.position.clone()
-            self.readings.add("configurational", (self.position * gradient).mean(), counts)
+            if self.centres and not (counts and "centre" in self.tuning):
+                self.tuning["centre"] = self.position.mean(0)
+            virial = (self.position - self.tuning.get("centre", 0)) * gradient
+            self.readings.add("configurational", virial.mean(), counts)
         self.move(gradient, step_size, self.temperatures[hot], self.noise[self.step] if hot else self._silence)
         if probing:
             energy = self.kernel.kinetic_energy(self.state, self.state.position - before, step_size)

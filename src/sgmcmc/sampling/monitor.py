@@ -133,14 +133,17 @@ class Monitor:
         if self.evaluations:
             self.store.flush()
         for name, evaluation in self.evaluations.items():
-            values |= _tagged(name, evaluation.average(self.store, self.run.chain.draws))
-            values |= _tagged(f"{name}/last", evaluation.current())
+            average, current = evaluation.average(self.store, self.run.chain.draws), evaluation.current()
+            if not average and not self.run.settings.temperature:
+                average = current  # What an optimiser would predict with, so that its curve overlays the samplers'.
+            values |= _tagged(name, average) | _tagged(f"{name}/last", current)
         return values
 
     def _hyperparameters(self) -> dict[str, Any]:
         """The same keys and types in every run, or the HParams tab drops runs."""
         run = self.run
         return {
+            "Run": self.directory.name,  # The tab shows the first five in alphabetical order, capitals first.
             "model": type(run.module).__name__,
             "sampler": type(run.settings.kernel).__name__,
             "lr": run.chain.step_size * run.workload.num_data,

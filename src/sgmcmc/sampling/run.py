@@ -68,6 +68,7 @@ class Run:
             refuse_changes(saved["method"], self._method())
         self.plan = self._plan(saved)
         self.chain = Chain(self.weights, potential, settings.kernel, self.plan, settings.temperature, seed)
+        self.chain.centres = self.small
         self._check()
         self.tuner = self._equip()
         if saved:
