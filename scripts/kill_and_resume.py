@@ -1,6 +1,6 @@
 """Kill a real train.py at random moments, resume it each time, and compare it with an unbroken run.
 
-python scripts/kill_and_resume.py [--kills 30] [OVERRIDE ...]
+python scripts/kill_and_resume.py [--kills 30]
 """
 
 import argparse
@@ -24,7 +24,6 @@ JOB = [
     "model.prior=gaussian_gamma",
     "data.batch_size=8",
     "sampler.samples=400",
-    "sampler.compile=false",
 ]
 
 
@@ -33,12 +32,12 @@ def steps_saved(run: Path) -> int:
     return json.loads(path.read_text())["steps"] if path.exists() else -1
 
 
-def kill_once(command: list[str], run: Path, number: int, delay: float) -> None:
-    """The signal comes a random time after the run has started to write."""
+def kill_once(command: list[str], run: Path, number: int, step: int, delay: float) -> None:
+    """The signal comes `delay` seconds after this process has written, and the run has passed `step`."""
     summary = run / "summary.json"
     stamp = summary.exists() and summary.stat().st_mtime_ns
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and stamp == (summary.exists() and summary.stat().st_mtime_ns):
+        while process.poll() is None and (steps_saved(run) < step or stamp == summary.stat().st_mtime_ns):
             time.sleep(0.01)
         time.sleep(delay)
         process.send_signal(number)
@@ -59,20 +58,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     chance = random.Random(options.seed)
-    job = [
-        *(options.overrides or [*JOB, f"trainer.max_steps={1500 * options.kills + 1500}"]),
-        "sampler.checkpoint_seconds=0.1",
-    ]
+    steps = 500 * options.kills + 2000
+    job = [*JOB, f"trainer.max_steps={steps}", "sampler.checkpoint_seconds=0.1"]
     with tempfile.TemporaryDirectory() as folder:
         unbroken, broken = Path(folder, "unbroken"), Path(folder, "broken")
         subprocess.run([*TRAIN, *job, f"hydra.run.dir={unbroken}"], check=True, stdout=subprocess.DEVNULL)
         resume = [*TRAIN, f"resume={broken}"]
-        for kill in range(options.kills):
+        for kill, step in enumerate(sorted(chance.sample(range(steps - 1500), options.kills))):
             command = resume if kill else [*TRAIN, *job, f"hydra.run.dir={broken}"]
-            kill_once(command, broken, [signal.SIGKILL, signal.SIGTERM][kill % 2], chance.uniform(0.1, 0.8))
+            kill_once(command, broken, [signal.SIGKILL, signal.SIGTERM][kill % 2], step, chance.uniform(0, 0.1))
         subprocess.run(resume, check=True, stdout=subprocess.DEVNULL)
         first, second = Posterior.load(unbroken), Posterior.load(broken)
         names = first.names + first.quantities

@@ -20,7 +20,7 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
     verdict, approximation = Verdict(), run.settings.kernel.approximation
     temperature = 0 if approximation else run.settings.temperature
     diagnostics = means(run.chain.readings.overall) if temperature else {}
-    for name in diagnostics.keys() & {"kinetic", "configurational"}:
+    for name in sorted(diagnostics.keys() & {"kinetic", "configurational"}):
         diagnostics[f"{name}_temperature"] = diagnostics.pop(name)
     parameters: dict[str, dict[str, float]] = {}
     spread_known, cycles = False, len(posterior.runs[0].column("draw/cycle").unique())
