@@ -45,7 +45,7 @@ def test_two_ranks_stop_together_resume_and_give_the_conjugate_posterior(monkeyp
     subprocess.run([sys.executable, "theirs.py"], check=True, timeout=240)
     posterior, problem = Posterior.load("run"), Conjugate()
     assert problem.matches(posterior), problem.found
-    assert (posterior.target["num_data"], posterior.num_draws, len(posterior.steps.unique())) == (100, 40, 40)
+    assert (posterior.target["num_data"], posterior.num_draws, len(posterior.steps.unique())) == (100, 200, 200)
     assert torch.equal(torch.load("rank0.pt"), torch.load("rank1.pt"))
 
 

@@ -172,6 +172,11 @@ def test_a_sweep_names_its_runs_and_logs_alike(capsys):
     assert len(pooled.draws("x").unique(dim=0)) == 4
 
 
+def test_swept_samplers_take_keys_that_the_default_one_lacks():
+    train(["-m", "sampler=csgld,csghmc", "sampler.schedule.cycles=3", *SHORT, "hydra.sweep.dir=sweep"])
+    assert [run.column("draw/cycle").max() for run in Posterior.load("sweep").runs] == [2, 2]
+
+
 def test_the_entry_point_returns_the_validation_nll(monkeypatch):
     from sgmcmc.cli import train as entry
 

@@ -51,6 +51,9 @@ def _compose_and_run(arguments: list[str]) -> None:
     sweep = sweeps.begin(arguments)
     overrides = OverridesParser.create().parse_overrides([a for a in arguments if "=" in a and a[0] != "-"])
     swept = ",".join(override.key_or_group for override in overrides if override.is_sweep_override())
+    if "sampler" in swept.split(",") or any(argument.startswith("experiment=") for argument in arguments):
+        # Hydra first tries the overrides on the default sampler, which may lack keys that the swept ones have.
+        arguments = [f"++{a}" if a.startswith(("sampler.kernel.", "sampler.schedule.")) else a for a in arguments]
     before, sys.argv = sys.argv, [sys.argv[0], *sweeps.overrides_together([*arguments, f"swept='{swept}'"])]
     try:
         hydra.main(str(CONFIGS), "train", version_base="1.3")(job)()
