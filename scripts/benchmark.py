@@ -28,7 +28,7 @@ from sgmcmc.data.images import CIFAR10, MNIST
 from sgmcmc.models.images import cifar_cnn, mnist_bnn
 
 TRAIN = [sys.executable, str(Path(__file__).parents[1] / "train.py")]
-WORKLOADS = {"mnist_bnn": (mnist_bnn, MNIST, 500, 1500), "cifar_cnn": (cifar_cnn, CIFAR10, 32, 1250)}
+WORKLOADS = {"mnist_bnn": (mnist_bnn, MNIST, 500, 1500), "cifar_cnn": (cifar_cnn, CIFAR10, 32, 2500)}
 LR, MOMENTUM = 0.01, 0.9
 
 
@@ -92,7 +92,7 @@ def main():
     parser.add_argument("models", nargs="*", default=list(WORKLOADS))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    logging.getLogger("pytorch_lightning.utilities.rank_zero").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     for name in options.models:
         rounds = [(our_seconds(name), plain_seconds(name)) for _ in range(options.rounds)]
         ours, plain = (1000 * statistics.median(side) / WORKLOADS[name][-1] for side in zip(*rounds, strict=True))

@@ -51,7 +51,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=2)
     warnings.simplefilter("ignore")
-    logging.getLogger("pytorch_lightning.utilities.rank_zero").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     wrong, right, between, stopped = [], [], [], 0
     for seed, shape, kernel, batch_size in itertools.product(
         range(parser.parse_args().seeds), PROBLEMS, KERNELS, BATCH_SIZES

@@ -67,7 +67,9 @@ def test_noise_depends_on_seed_and_step_alone(size):
     walked = torch.stack([in_order[step].clone() for step in range(250, 262)])
     torch.set_num_threads(2)
     try:
-        assert torch.equal(Noise(like, 3).span(253, 8), walked[3:11])
+        threaded = Noise(like, 3)
+        threaded.use_idle_core()
+        assert torch.equal(threaded.span(253, 8), walked[3:11])
     finally:
         torch.set_num_threads(1)
     assert len(walked[:, 0, 0].unique()) == 12 and not torch.equal(Noise(like, 4)[250], walked[0])

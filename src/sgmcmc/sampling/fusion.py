@@ -123,4 +123,5 @@ class Fusion:
             self.failure, state.momentum, state.extra = f"{type(error).__name__}: {error}", momentum, extra
             return False
         self._compiled = compiled
+        self.chain.noise.use_idle_core()
         return True

@@ -19,7 +19,12 @@ class Noise:
         self._parts = self._values.view(-1).chunk(2 if halved else 1)
         self._generators = [torch.Generator(like.device) for _ in self._parts]
         self._seeds, self._chunk = Seeds(seed, "noise"), -1
-        self._helper = ThreadPoolExecutor(1) if halved and torch.get_num_threads() > 1 else None
+        self._helper: ThreadPoolExecutor | None = None
+
+    def use_idle_core(self) -> None:
+        """Draw one half on a second thread. Beside torch's own threads, which spin between operations, it loses."""
+        if len(self._parts) > 1 and torch.get_num_threads() > 1:
+            self._helper = ThreadPoolExecutor(1)
 
     def __getitem__(self, step: int) -> Tensor:
         self._draw(step // self._steps)
