@@ -37,8 +37,9 @@ def table1(runs: list[StoredRun]) -> Drawing:
         se = np.std(errors, ddof=1) / len(errors) ** 0.5 if len(errors) > 1 else np.nan
         row = {"method": label, "steps": summaries[0]["steps"], "folds": len(errors)}
         rows.append(row | {"test RMSE": np.mean(errors), "standard error": se})
-    figure, axes = canvas(width=6.4, height=1.6)
+    figure, axes = canvas(width=7, height=1.6)
     cells = [[f"{value:.4f}" if isinstance(value, float) else value for value in row.values()] for row in rows]
-    axes.table(cells, colLabels=list(rows[0]), loc="center", cellLoc="center").scale(1, 1.5)
+    grid = axes.table(cells, colLabels=list(rows[0]), loc="center", cellLoc="center", bbox=(0, 0, 1, 1))
+    grid.auto_set_font_size(False)
     axes.set_axis_off()
     return figure, rows
