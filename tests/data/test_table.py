@@ -96,6 +96,10 @@ def test_limits_are_refused_before_reading(monkeypatch):
 def test_every_row_is_used_once_and_every_category_trains():
     table = read(CLEAN.replace(ROWS[7], "50,2,east,3.5"), holdout=0.4)
     assert [len(split) for split in table.splits.values()] == [12, 4, 4]
+    fixed = read(CLEAN, test_rows=[3, 0]).splits
+    assert (
+        fixed["test"].targets.tolist() == [float(ROWS[k].split(",")[3]) for k in (3, 0)] and len(fixed["train"]) == 18
+    )
     assert "rooms=5" in read(CLEAN, categorical=["ROOMS"]).schema["features"]
 
 

@@ -43,7 +43,7 @@ def _parameters(run: StoredRun) -> Figure:
     for column, (name, values) in enumerate(draws.items()):
         axes[0, column].plot(values[:4].T, lw=0.5)
         axes[0, column].set(title=name, xlabel="draw")
-        axes[1, column].hist(values.flatten(), 40, density=True)
+        axes[1, column].hist(values.flatten().numpy(), 40, density=True)
     for panel, (first, second) in zip(axes[-1], pairs, strict=False):
         panel.plot(draws[first].flatten()[:4000], draws[second].flatten()[:4000], ".", ms=1.5, alpha=0.4)
         panel.set(xlabel=first, ylabel=second)
