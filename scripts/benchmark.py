@@ -1,103 +1,81 @@
-"""Milliseconds for an SGHMC step: train.py, against the same network in a plain Lightning loop.
+"""Milliseconds for an SGHMC step of one chain: train.py, against posteriors, TorchUncertainty and BlackJAX.
 
-python scripts/benchmark.py [--rounds 3] [MODEL ...]
+pip install ".[benchmark]" && python scripts/benchmark.py [--device cuda] [--rounds 3] [WORKLOAD ...]
 
-Runs alternate, and the speed-up is the median of the rounds' ratios. train.py's time includes logging,
-checkpoints, Gibbs steps and storing samples. Neither side's includes start-up or validation.
+Runs alternate, each in its own process, and a ratio is the median of the rounds' ratios. train.py's step includes
+logging, checkpoints, Gibbs steps and storing samples; the peers only step. "apart" is all the other seconds of the
+process: start-up and compiling, and for train.py also scoring the samples.
 """
 
 import argparse
 import json
-import logging
-import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
+from statistics import median
 
-import pytorch_lightning as pl
-import torch
-from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
+from peers.workloads import LR, MOMENTUM, WORKLOADS
 
-from sgmcmc import Gaussian
-from sgmcmc.data.images import CIFAR10, MNIST
-from sgmcmc.models.images import cifar_cnn, mnist_bnn
-
-TRAIN = [sys.executable, str(Path(__file__).parents[1] / "train.py")]
-WORKLOADS = {"mnist_bnn": (mnist_bnn, MNIST, 500, 1500), "cifar_cnn": (cifar_cnn, CIFAR10, 32, 2500)}
-LR, MOMENTUM = 0.01, 0.9
+HERE = Path(__file__).parent
+PEERS = {"posteriors": "in_torch.py", "TorchUncertainty": "in_torch.py", "BlackJAX": "in_jax.py"}
+CALLBACK = "callback"  # The module and DataLoader of TorchUncertainty's run, with a Sampler attached.
+CHAINS = {"cpu": ("linear_regression", 64), "cuda": ("mnist_bnn", 16)}
 
 
-class PerTensorSGHMC(torch.optim.Optimizer):
-    def __init__(self, parameters, num_data):
-        super().__init__(parameters, {"num_data": num_data})
-
-    def step(self, closure):
-        loss, num_data = closure(), self.defaults["num_data"]
-        with torch.no_grad():
-            for parameter in self.param_groups[0]["params"]:
-                if not self.state[parameter]:
-                    self.state[parameter]["velocity"] = torch.zeros_like(parameter)
-                velocity = self.state[parameter]["velocity"].mul_(MOMENTUM)
-                velocity.add_(parameter.grad, alpha=-LR).add_(parameter, alpha=-LR / num_data)
-                velocity.add_(torch.randn_like(parameter), alpha=(2 * LR * (1 - MOMENTUM) / num_data) ** 0.5)
-                parameter.add_(velocity)
-        return loss
+def python(*arguments):
+    """What the process printed, and how long it took."""
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout, time.perf_counter() - start
 
 
-class Plain(pl.LightningModule):
-    def __init__(self, network, num_data):
-        super().__init__()
-        self.network, self.num_data = network, num_data
-
-    def training_step(self, batch, batch_idx):
-        return functional.cross_entropy(self.network(batch[0]), batch[1])
-
-    def configure_optimizers(self):
-        return PerTensorSGHMC(self.parameters(), self.num_data)
-
-    def on_train_start(self):
-        self.started = time.perf_counter()
-
-    def on_train_end(self):
-        self.seconds = time.perf_counter() - self.started
-
-
-def plain_seconds(name):
-    model, data, batch_size, steps = WORKLOADS[name]
-    train = data(os.environ.get("SGMCMC_DATA", "data")).load()["train"]
-    module = Plain(model(Gaussian()).network, len(train))
-    quiet = {f"enable_{part}": False for part in ("checkpointing", "progress_bar", "model_summary")}
-    loader = DataLoader(TensorDataset(train.inputs, train.targets), batch_size, shuffle=True)
-    pl.Trainer(max_steps=steps, devices=1, logger=False, **quiet).fit(module, loader)
-    return module.seconds
-
-
-def our_seconds(name):
-    *_, batch_size, steps = WORKLOADS[name]
+def train(name, device, chains=1):
+    workload = WORKLOADS[name]
+    settings = {"model": name, "sampler": "sghmc", "sampler.kernel.lr": LR, "sampler.kernel.momentum": MOMENTUM}
+    settings |= {"sampler.chains": chains, "data.batch_size": workload.batch_size, "trainer.accelerator": device}
     with tempfile.TemporaryDirectory() as run:
-        overrides = [f"model={name}", f"data.batch_size={batch_size}", f"trainer.max_steps={steps}", "sampler=sghmc"]
-        overrides += [f"sampler.kernel.lr={LR}", f"sampler.kernel.momentum={MOMENTUM}", "sampler.samples=4"]
-        subprocess.run([*TRAIN, *overrides, f"hydra.run.dir={run}"], check=True, stdout=subprocess.DEVNULL)
-        return json.loads(Path(run, "summary.json").read_text())["seconds"]["sampling"]
+        settings |= {"trainer.max_steps": workload.steps[device], "hydra.run.dir": run}
+        _, wall = python(HERE.parent / "train.py", *(f"{key}={value}" for key, value in settings.items()))
+        seconds = json.loads(Path(run, "summary.json").read_text())["seconds"]
+    stepping = seconds["sampling"] - seconds.get("compiling", 0)
+    return stepping / workload.steps[device], wall - stepping
+
+
+def peer(contender, name, device, seconds):
+    printed, wall = python(HERE / "peers" / PEERS.get(contender, "in_torch.py"), contender, name, device, seconds)
+    found = json.loads(printed.splitlines()[-1])
+    return found["step"], wall - found["timed"]
+
+
+def one_round(name, options):
+    times = {"train.py": train(name, options.device)}
+    if name == CHAINS[options.device][0]:
+        chains = CHAINS[options.device][1]
+        times[f"train.py, {chains} chains"] = train(name, options.device, chains)
+    return times | {other: peer(other, name, options.device, options.seconds) for other in options.against}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--device", choices=list(CHAINS), default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("models", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--seconds", type=float, default=4, help="for which each peer is timed")
+    parser.add_argument("--against", nargs="*", choices=[*PEERS, CALLBACK], default=[*PEERS, CALLBACK])
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)
-    for name in options.models:
-        rounds = [(our_seconds(name), plain_seconds(name)) for _ in range(options.rounds)]
-        ours, plain = (1000 * statistics.median(side) / WORKLOADS[name][-1] for side in zip(*rounds, strict=True))
-        ratio = statistics.median(theirs / mine for mine, theirs in rounds)
-        print(f"{name}: train.py {ours:.2f} ms, plain Lightning {plain:.2f} ms, {ratio:.2f}× as fast")
+    for name in options.workloads:
+        rounds = [one_round(name, options) for _ in range(options.rounds)]
+        print(f"\n{name:24}{'ms a step':>10}{'s apart':>9}  time as a multiple")
+        for contender in rounds[0]:
+            step, apart = (median(times[contender][part] for times in rounds) for part in (0, 1))
+            base = "TorchUncertainty" if contender == CALLBACK and "TorchUncertainty" in rounds[0] else "train.py"
+            ratios = sorted(times[contender][0] / times[base][0] for times in rounds)
+            versus = f"{median(ratios):.3g}× {base} ({ratios[0]:.3g} to {ratios[-1]:.3g})" * (contender != base)
+            print(f"{contender:24}{1000 * step:10.4f}{apart:9.1f}  {versus}", flush=True)
 
 
 if __name__ == "__main__":

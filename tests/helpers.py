@@ -20,7 +20,7 @@ QUIET = {
     "enable_checkpointing": False,
     "enable_progress_bar": False,
     "enable_model_summary": False,
-    "accelerator": "cpu",
+    "accelerator": os.environ.get("SGMCMC_TEST_ACCELERATOR", "cpu"),
 }
 
 
@@ -59,6 +59,13 @@ def errors_from(values, exact):
     """How many standard errors the mean of independent values is from `exact`."""
     values = values.double().flatten()
     return abs((values.mean() - exact) / (values.std() / len(values) ** 0.5)).item()
+
+
+class StepByStep(pl.Callback):
+    """Sends a BayesianModule through Lightning's own loop."""
+
+    def on_train_batch_end(self, *arguments):
+        pass
 
 
 class Conjugate:

@@ -14,7 +14,7 @@ Tensors = dict[str, Tensor]
 
 # Up to this many numbers a sample, Python's overhead outweighs the arithmetic and batching pays.
 BATCHED_SIZE = 20_000
-PIECE = 2**19  # Input numbers.
+PIECE = 2**19  # Input numbers; a GPU takes eight times as many.
 
 
 class _Caller(nn.Module):
@@ -68,7 +68,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 def in_pieces(inputs: Tensor) -> list[Tensor]:
     """Batches small enough that a network's activations stay near the cache."""
-    return list(inputs.split(max(1, PIECE // max(inputs[0].numel(), 32))))
+    return list(inputs.split(max(1, PIECE * (8 if inputs.is_cuda else 1) // max(inputs[0].numel(), 32))))
 
 
 def moved_to(module: nn.Module, tensors: Any) -> Any:

@@ -3,9 +3,8 @@
 import shutil
 
 import pytest
-import pytorch_lightning as pl
 import torch
-from helpers import Conjugate, Regression, assert_same_draws, errors_from, fit, summary
+from helpers import Conjugate, Regression, StepByStep, assert_same_draws, errors_from, fit, summary
 from scipy import integrate, stats
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -31,6 +30,7 @@ from sgmcmc import (
 from sgmcmc.data.tensors import Batches, Split
 from sgmcmc.errors import SettingError
 from sgmcmc.models.density import CorrelatedGaussian
+from sgmcmc.sampling.fast.steps import FastSteps
 
 
 class NoData(nn.Module):
@@ -42,13 +42,6 @@ class NoData(nn.Module):
 
     def forward(self, x):
         return 0 * x + 0 * self.weight[0]
-
-
-class StepByStep(pl.Callback):
-    """Sends a BayesianModule through Lightning's own loop."""
-
-    def on_train_batch_end(self, *arguments):
-        pass
 
 
 both_sources = pytest.mark.parametrize("trainer", [{}, {"callbacks": [StepByStep()]}], ids=["resident", "closure"])
@@ -219,11 +212,9 @@ def test_both_sources_give_the_same_chain(outputs):
 
 
 def test_compiled_steps_give_the_same_chain(monkeypatch):
-    from sgmcmc.sampling.fusion import Fusion
-
-    taken, advance, problem = [], Fusion.advance, Conjugate(40, 2)
-    monkeypatch.setattr(Fusion, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
-    monkeypatch.setattr("sgmcmc.sampling.fusion.UNROLLED", 3)
+    taken, advance, problem = [], FastSteps.advance, Conjugate(40, 2)
+    monkeypatch.setattr(FastSteps, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
+    monkeypatch.setattr("sgmcmc.sampling.fast.compiled.UNROLLED", 3)
 
     def run(directory, compile):
         module = BayesianModule(problem.network(), Normal(0.5), GaussianGamma(every=7))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgmcmc.chunks import Chunks
 from sgmcmc.errors import check_count
 from sgmcmc.flavours import LightningDataModule
 from sgmcmc.functional import in_pieces
@@ -58,44 +59,39 @@ def checksum(*tensors: Tensor) -> str:
     return f"{value:08x}"
 
 
-class BatchOrder:
-    """The rows of every chain's batches. Each pass over the data is a fresh shuffle for each chain.
+class BatchOrder(Chunks):
+    """The rows [chains, batch_size] of each batch. Each pass over the data is a fresh shuffle for each chain.
 
     A short last batch is filled up from the start of its pass, so all batches have one size.
     `independent` draws rows with replacement, for methods that rely on independent gradient noise.
     """
 
-    def __init__(self, rows: int, batch_size: int, seed: int, chains: int = 1, independent: bool = False):
+    def __init__(
+        self, rows: int, batch_size: int, seed: int, chains: int = 1, independent: bool = False, device: Any = "cpu"
+    ) -> None:
         self.rows, self.seed, self.chains, self.independent = rows, seed, chains, independent
-        self.batch_size = min(batch_size, rows)
+        self.batch_size, self.device = min(batch_size, rows), torch.device(device)
         self.per_pass = -(-rows // self.batch_size)
-        self.device = torch.device("cpu")
-        self._passes = max(1, 2**16 // (rows * chains))  # Shuffled together, to spread the overhead.
-        self._group, self._order = -1, torch.empty(0)
+        # Passes that are shuffled together, to spread the overhead.
+        self._passes = max(1, (2**16 if self.device.type == "cpu" else 2**20) // (rows * chains))
+        super().__init__(self._passes * self.per_pass, self._batches)
 
-    def __getitem__(self, number: int) -> Tensor:
-        """[chains, batch_size]"""
-        group, index = divmod(number, self.per_pass * self._passes)
-        if group != self._group:
-            self._group, self._order = group, torch.from_numpy(self._shuffle(group)).to(self.device)
-        return self._order[index]
-
-    def span(self, number: int, count: int) -> Tensor:
-        """[count, chains, batch_size], from this batch on."""
-        first, index = self[number], number % (self.per_pass * self._passes)
-        if index + count > len(self._order):
-            return torch.stack([first, *(self[number + offset] for offset in range(1, count))])
-        return self._order[index : index + count]
-
-    def _shuffle(self, group: int) -> np.ndarray:
+    def _batches(self, group: int) -> Tensor:
         random = numpy_generator(self.seed, "batches", group)
         if self.independent:
-            return random.integers(self.rows, size=(self._passes * self.per_pass, self.chains, self.batch_size))
-        order = np.tile(np.arange(self.rows), (self._passes, self.chains, 1))
-        random.permuted(order, axis=2, out=order)
-        order = np.concatenate([order, order[..., : -self.rows % self.batch_size]], axis=2)
-        order = order.reshape(self._passes, self.chains, self.per_pass, self.batch_size)
-        return np.ascontiguousarray(order.swapaxes(1, 2)).reshape(-1, self.chains, self.batch_size)
+            rows = random.integers(self.rows, size=(self._passes * self.per_pass, self.chains, self.batch_size))
+            return torch.from_numpy(rows).to(self.device)
+        order = self._shuffles(random, (self._passes, self.chains, self.rows))
+        order = torch.cat([order, order[..., : -self.rows % self.batch_size]], 2)
+        return order.unflatten(2, (self.per_pass, -1)).transpose(1, 2).flatten(0, 1).contiguous()
+
+    def _shuffles(self, random: np.random.Generator, shape: tuple[int, ...]) -> Tensor:
+        if self.device.type == "cpu":
+            order = np.tile(np.arange(self.rows), (*shape[:-1], 1))
+            return torch.from_numpy(random.permuted(order, axis=-1, out=order))
+        # The host would shuffle more slowly than a GPU steps.
+        generator = torch.Generator(self.device).manual_seed(int(random.integers(2**63)))
+        return torch.rand(shape, generator=generator, device=self.device, dtype=torch.float64).argsort(stable=True)
 
 
 class Batches:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,9 +25,14 @@ from sgmcmc.seeds import Seeds, numpy_generator
 LOOKAHEAD = 512  # Steps whose sizes are computed together.
 
 
-class WarmUp(Protocol):
+class WarmUp:
+    def next_look(self, chain: "Chain") -> int:
+        """The next step that it must observe. Once it has skipped one, it may change tensors only in place."""
+        return chain.step
+
     def observe(self, chain: "Chain", gradient: Tensor) -> None:
-        """See ∇U before each warm-up step. What it remembers goes in `chain.tuning`, which is checkpointed."""
+        """See ∇U before a warm-up step. What it remembers goes in `chain.tuning`, which is checkpointed."""
+        raise NotImplementedError
 
 
 class Chain:
@@ -83,8 +88,8 @@ class Chain:
         if not isinstance(self.kernel, CorrectedKernel):
             self.transition(*target.minibatch(self.position))
             return
-        if self.warm_ups and self.step < self.plan.warm_up:
-            self._observe(self.potential.gradient(self.position, target.full(self.position)[1]))
+        for warm_up in self._looking():
+            warm_up.observe(self, self.potential.gradient(self.position, target.full(self.position)[1]))
         view = _KernelView(self, target)
         burn_in_left = max(0.0, 1 - self.step / max(self.plan.warm_up, 1))
         random = self._random.manual_seed(self._seeds[self.step])
@@ -97,8 +102,8 @@ class Chain:
         """One transition from the mean loss [chains] and its gradient [chains, D], which is overwritten."""
         self.readings.add_loss(loss)
         gradient = self.potential.gradient(self.position, loss_gradient)
-        if self.warm_ups and self.step < self.plan.warm_up:
-            self._observe(gradient)
+        for warm_up in self._looking():
+            warm_up.observe(self, gradient)
         hot, step_size = self.temperature_at(self.step) > 0, self.step_sizes(1)[0]
         if hot and self.kernel.resample_every and self.step % self.kernel.resample_every == 0:
             sd = (step_size * self.temperature).sqrt()
@@ -131,11 +136,13 @@ class Chain:
     def plain_steps(self) -> int:
         """How many of the next steps are nothing but `move`, with `end_step` needed only after the last."""
         step, resample = self.step, self.kernel.resample_every
-        if not step or (self.warm_ups and step < self.plan.warm_up) or (resample and step % resample == 0):
+        if not step or (resample and step % resample == 0):
             return 0
         periods = [every for every, _ in self.gibbs_steps] + ([resample] if resample else [])
         stops = [step - step % every + every for every in periods]
         stops += [kept + 1 for kept in self.plan.kept[self.draws : self.draws + 1]]
+        if step < self.plan.warm_up and self.warm_ups:
+            stops += [self.plan.warm_up, *(warm_up.next_look(self) for warm_up in self.warm_ups)]
         probe = step - step % self.readings.every + self.readings.every - 1
         return min(probe, self.plan.next_switch(step), *stops) - step
 
@@ -168,8 +175,13 @@ class Chain:
         self.gibbs_steps.append((prior.every or epoch, redraw))
 
     def set_mass(self, root: Tensor, dense: bool) -> None:
-        self.coordinates = Coordinates(self.position.clone(), root, dense)
-        self.state.position = torch.zeros_like(self.position)
+        if self.coordinates and self.coordinates.root.shape == root.shape:
+            self.coordinates.centre.copy_(self.position)
+            self.coordinates.root.copy_(root)
+            self.state.position.zero_()
+        else:
+            self.coordinates = Coordinates(self.position.clone(), root.clone(), dense)
+            self.state.position = torch.zeros_like(self.position)
 
     def fault(self, settled: bool) -> str | None:
         """How the chain has diverged, if it has. Once `settled`, a loss far above the first one counts too."""
@@ -224,9 +236,9 @@ class Chain:
         self.potential.load_state_dict(state["potential"])
         self.readings.load_state_dict(state["readings"])
 
-    def _observe(self, gradient: Tensor) -> None:
-        for warm_up in self.warm_ups:
-            warm_up.observe(self, gradient)
+    def _looking(self) -> list[WarmUp]:
+        warming = self.step < self.plan.warm_up
+        return [warm_up for warm_up in self.warm_ups if warming and warm_up.next_look(self) == self.step]
 
     def _keep(self, step: int) -> None:
         self.check(settled=True)

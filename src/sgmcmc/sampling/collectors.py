@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import Tensors, call_with
 from sgmcmc.kernels import SWAG, MCDropout
-from sgmcmc.sampling.chain import Chain
+from sgmcmc.sampling.chain import Chain, WarmUp
 from sgmcmc.sampling.target import ResidentTarget
 from sgmcmc.sampling.weights import Weights, random_layers
 from sgmcmc.seeds import numpy_generator, preserved_randomness
@@ -46,16 +46,18 @@ class Collector:
         return position, buffers
 
 
-class SwagCollector(Collector):
+class SwagCollector(Collector, WarmUp):
     def __init__(self, chain: Chain, target: ResidentTarget | None, rank: int, start: int) -> None:
         super().__init__(chain, target)
-        self._steps = set(np.linspace(start, chain.plan.warm_up - 1, rank).astype(int).tolist())
+        self._steps = np.linspace(start, chain.plan.warm_up - 1, rank).astype(int).tolist()
         if chain.plan.warm_up - start < rank:
             raise SettingError(f"SWAG needs {rank} steps between burn-in and its draws: run longer.")
 
+    def next_look(self, chain: Chain) -> int:
+        return next(step for step in self._steps if step >= chain.step)
+
     def observe(self, chain: Chain, gradient: Tensor) -> None:
-        if chain.step in self._steps:
-            chain.tuning.setdefault("iterates", []).append(chain.position.clone())
+        chain.tuning.setdefault("iterates", []).append(chain.position.clone())
 
     def position(self, random: np.random.Generator) -> Tensor:
         iterates = torch.stack(self.chain.tuning["iterates"])

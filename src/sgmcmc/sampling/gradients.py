@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from sgmcmc.functional import BATCHED_SIZE, Tensors, call_with
+from sgmcmc.sampling.rehearsal import rehearsal
 from sgmcmc.sampling.weights import Weights
-from sgmcmc.seeds import preserved_randomness
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -48,7 +48,8 @@ class Gradients:
 
         buffers, chains = self.weights.buffers(), len(self.weights.position)
         if len(position) != chains:
-            buffers = {name: buffer[torch.arange(len(position)) % chains] for name, buffer in buffers.items()}
+            rows = torch.arange(len(position), device=position.device) % chains
+            buffers = {name: buffer[rows] for name, buffer in buffers.items()}
         position = position.detach().requires_grad_(differentiate)
         with torch.enable_grad():
             if len(position) == 1:
@@ -82,18 +83,13 @@ class Gradients:
     ) -> Callable[..., Any] | None:
         """None for a model that cannot be batched, or whose trace does not give what it gives."""
         buffers = self.weights.own_buffers()
-        start = [buffer.clone() for buffer in buffers]
 
         def plain(position: Tensor, inputs: Tensor, targets: Tensor, *buffers: Tensor) -> tuple[Tensor, ...]:
             return self.batched(position, inputs, targets, shared, differentiate)
 
         def attempt(function: Callable[..., Any], shift: float) -> Any:
-            try:
-                with preserved_randomness():
-                    return function(position + shift, inputs, targets, *buffers)
-            finally:
-                for buffer, value in zip(buffers, start, strict=True):
-                    buffer.copy_(value)
+            with rehearsal(buffers, position.device):
+                return function(position + shift, inputs, targets, *buffers)
 
         try:
             graph = _without_overhead(attempt(make_fx(plain), 0))

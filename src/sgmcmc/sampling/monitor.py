@@ -42,8 +42,8 @@ class Monitor:
             name: Evaluation(run.weights, likelihood, batches) for name, batches in held_out.items() if likelihood
         }
         self._test = self.evaluations.pop("test", None)
-        self.seconds = {"total": 0.0, "sampling": 0.0}
-        self._tuning = run.automatic
+        self.seconds = {"total": 0.0, "sampling": 0.0, "compiling": 0.0}
+        self._tuning, self._compiling = run.automatic, bool(run.fast)
         self._lap = self._shown = started
 
     def after_steps(self, readings: dict[str, float] | None, validate: bool) -> dict[str, float]:
@@ -61,6 +61,11 @@ class Monitor:
         if self._tuning and chain.step >= chain.plan.warm_up:
             self._tuning = False
             self.display.console.print(f"The warm-up chose: {self.run.choices()}", soft_wrap=True)
+        if self._compiling and (fast := self.run.fast) and fast.preparing_seconds:
+            self._compiling = False
+            self.seconds["compiling"] += fast.preparing_seconds
+            if fast.failure:
+                self.display.console.print(f"Steps are not compiled, so the run is slower. {fast.failure}")
         if time.perf_counter() - self._shown > 0.2 or chain.finished:
             self._shown = time.perf_counter()
             self.display.progress(self.run, self.store.count * len(chain.position))
@@ -121,7 +126,7 @@ class Monitor:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.seconds = state["seconds"]
+        self.seconds |= state["seconds"]
         for name in self.evaluations.keys() & state["evaluations"].keys():
             self.evaluations[name].load_state_dict(state["evaluations"][name])
 

@@ -5,20 +5,23 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from sgmcmc.chunks import Chunks
 from sgmcmc.seeds import Seeds
 
-CHUNK = 2**15  # Small models draw many steps' noise at once; large ones draw a step's in two halves.
+# Numbers drawn at once. Small models draw many steps' noise; on a CPU, large ones draw a step's in two halves.
+CPU_CHUNK, GPU_CHUNK = 2**15, 2**24
 
 
-class Noise:
+class Noise(Chunks):
+    """Each item is [chains, D]."""
+
     def __init__(self, like: Tensor, seed: int) -> None:
-        self._steps = max(1, min(CHUNK // like.numel(), 256))
-        self._values = like.new_empty(self._steps, *like.shape)
-        self._rows = self._values.unbind()
-        halved = like.numel() > CHUNK and like.device.type == "cpu"
-        self._parts = self._values.view(-1).chunk(2 if halved else 1)
+        steps = max(1, min((CPU_CHUNK if like.is_cpu else GPU_CHUNK) // like.numel(), 256))
+        super().__init__(steps, self._draw)
+        self._values = like.new_empty(steps, *like.shape)
+        self._parts = self._values.view(-1).chunk(2 if like.is_cpu and like.numel() > CPU_CHUNK else 1)
         self._generators = [torch.Generator(like.device) for _ in self._parts]
-        self._seeds, self._chunk = Seeds(seed, "noise"), -1
+        self._seeds = Seeds(seed, "noise")
         self._helper: ThreadPoolExecutor | None = None
 
     def use_idle_core(self) -> None:
@@ -26,27 +29,13 @@ class Noise:
         if len(self._parts) > 1 and torch.get_num_threads() > 1:
             self._helper = ThreadPoolExecutor(1)
 
-    def __getitem__(self, step: int) -> Tensor:
-        self._draw(step // self._steps)
-        return self._rows[step % self._steps]
-
-    def span(self, step: int, count: int) -> Tensor:
-        """[count, chains, D], from this step on."""
-        if step % self._steps + count > self._steps:
-            return torch.stack([self[step + offset].clone() for offset in range(count)])
-        self._draw(step // self._steps)
-        return self._values[step % self._steps :][:count]
-
-    def _draw(self, chunk: int) -> None:
-        if chunk == self._chunk:
-            return
-        self._chunk = chunk
-        other = self._helper and self._helper.submit(self._fill, 1)  # torch draws normals on one thread only.
+    def _draw(self, chunk: int) -> Tensor:
+        other = self._helper and self._helper.submit(self._fill, chunk, 1)  # torch draws normals on one thread only.
         for part in range(1 if other else len(self._parts)):
-            self._fill(part)
+            self._fill(chunk, part)
         if other:
             other.result()
+        return self._values
 
-    def _fill(self, part: int) -> None:
-        generator = self._generators[part].manual_seed(self._seeds[2 * self._chunk + part])
-        self._parts[part].normal_(generator=generator)
+    def _fill(self, chunk: int, part: int) -> None:
+        self._parts[part].normal_(generator=self._generators[part].manual_seed(self._seeds[2 * chunk + part]))

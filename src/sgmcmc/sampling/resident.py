@@ -10,7 +10,9 @@ from sgmcmc.data.tensors import Split
 from sgmcmc.flavours import is_a, overrides
 from sgmcmc.kernels import CorrectedKernel
 from sgmcmc.models.bayesian import BayesianModule
-from sgmcmc.sampling import fusion, loaders
+from sgmcmc.sampling import loaders
+from sgmcmc.sampling.fast.compiled import CompiledSteps, pays
+from sgmcmc.sampling.fast.replayed import ReplayedSteps
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.settings import Settings, Workload
 from sgmcmc.sampling.source import Source
@@ -96,12 +98,14 @@ class ResidentSource(Source):
         return Workload(len(self.data), batch_size, epoch, steps, self.data.fingerprint(), bool(self.data.augment))
 
     def attach(self, run: Run) -> None:
-        self.run, wanted = run, self.settings.compile
-        assert run.target
-        if wanted is None:
-            wanted = fusion.pays(self.module, run.weights.position, run.plan.horizon)
-        fusible = wanted and not isinstance(self.settings.kernel, CorrectedKernel)
-        self.fusion = fusion.Fusion(run.chain, run.target) if fusible else None
+        self.run, wanted, chain, target = run, self.settings.compile, run.chain, run.target
+        assert target
+        if wanted is False or isinstance(self.settings.kernel, CorrectedKernel):
+            return
+        if chain.position.is_cuda:
+            run.fast = ReplayedSteps(chain, target)
+        elif chain.position.is_cpu and (wanted or pays(chain, target)):
+            run.fast = CompiledSteps(chain, target)
 
     def release(self) -> None:
         trainer = self.trainer
@@ -122,7 +126,7 @@ class ResidentSource(Source):
         stop = min(run.plan.steps, *(chain.step - chain.step % every + every for every in pauses)) if chain.step else 1
         with torch.no_grad():
             while chain.step < stop:
-                if not (self.fusion and self.fusion.advance(stop)):
+                if not (run.fast and run.fast.advance(stop)):
                     chain.advance(run.target)
                 if time.perf_counter() > deadline:
                     break

@@ -18,6 +18,7 @@ from sgmcmc.sampling.auto.online import DESCENT, OnlineTuner
 from sgmcmc.sampling.auto.steps import Tuner
 from sgmcmc.sampling.chain import Chain
 from sgmcmc.sampling.collectors import attach_collector
+from sgmcmc.sampling.fast.steps import FastSteps
 from sgmcmc.sampling.mass import DENSE_LIMIT, given_root
 from sgmcmc.sampling.plan import Plan
 from sgmcmc.sampling.potential import Potential, choose_prior
@@ -55,6 +56,7 @@ class Run:
         self.chance = random_layers(module) + ["augmentation"] * workload.augmented
         self.gibbs = any(isinstance(p, GaussianGamma) for p in (self.prior, getattr(self.likelihood, "sigma", None)))
         self.target = self._target(data)
+        self.fast: FastSteps | None = None  # The resident source's.
         potential = Potential(self.weights, self.prior, workload.num_data)
         if not saved and self.starts_apart:
             self.weights.reinitialise(seed)
@@ -199,9 +201,9 @@ class Run:
         assert isinstance(self.module, BayesianModule) and self.workload.batch_size
         # Reshuffled batches cancel each other's noise over a pass, which these methods do not allow for.
         independent = isinstance(self.settings.kernel, CorrectedKernel) or bool(self.settings.kernel.noise_estimate)
-        order = BatchOrder(len(data), self.workload.batch_size, self.seed, len(self.weights.position), independent)
-        order.device = self.weights.position.device
-        return ResidentTarget(self.module, self.weights, data.to(order.device), order)
+        chains, device = len(self.weights.position), self.weights.position.device
+        order = BatchOrder(len(data), self.workload.batch_size, self.seed, chains, independent, device)
+        return ResidentTarget(self.module, self.weights, data.to(device), order)
 
     def _check(self) -> None:
         settings, size = self.settings, self.weights.size

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc.errors import SettingError
-from sgmcmc.sampling.chain import Chain
+from sgmcmc.sampling.chain import Chain, WarmUp
 from sgmcmc.sampling.mass import learned_root
 from sgmcmc.sampling.target import ResidentTarget
 
@@ -30,7 +30,7 @@ def _window_sum(chain: Chain, name: str, value: Tensor) -> tuple[Tensor, int] | 
 
 
 @dataclass
-class LearnMass:
+class LearnMass(WarmUp):
     kind: str
 
     def observe(self, chain: Chain, gradient: Tensor) -> None:
@@ -41,7 +41,7 @@ class LearnMass:
 
 
 @dataclass
-class LearnAnchor:
+class LearnAnchor(WarmUp):
     """Each chain's mean position stands in for the mode. Any anchor leaves the gradient unbiased."""
 
     target: ResidentTarget
@@ -52,7 +52,7 @@ class LearnAnchor:
 
 
 @dataclass
-class LearnNoise:
+class LearnNoise(WarmUp):
     target: ResidentTarget
 
     def observe(self, chain: Chain, gradient: Tensor) -> None:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from sgmcmc.kernels import Auto
-from sgmcmc.sampling.auto.steps import BACK_OFF, Geometry, Tuner
+from sgmcmc.sampling.auto.steps import BACK_OFF, Geometry, Tuner, next_multiple
 from sgmcmc.sampling.chain import Chain
 from sgmcmc.sampling.mass import inverse_root
 
 # The share of T that gradient noise may add at a cycle's start. Draws come at a quarter of that step, on average.
 HEAT, NETWORK_HEAT = 0.1, 0.3
 EXCESS_LOSS = 0.3  # Nats for each datum that this heat may cost, which binds where weights outnumber data.
-UPDATES = 30
+UPDATES, LOOKS = 30, 1000
 GROWTH = 8  # Of the step size, from one update to the next.
 DESCENT = 6  # The first sixth of the warm-up looks for a start.
 
@@ -30,6 +30,13 @@ class OnlineTuner(Tuner):
         super().__init__(kernel)
         self.mass, self.batches, self.network = mass, batches, network
 
+    def next_look(self, chain: Chain) -> int:
+        """Every step of the descent, and enough of the others."""
+        since = chain.step + 1 - chain.quiet_until
+        if since <= 0 or not chain.coordinates:
+            return chain.step
+        return min(super().next_look(chain), chain.step - since + next_multiple(since, _stride(chain)))
+
     def observe(self, chain: Chain, gradient: Tensor) -> None:
         if not math.isfinite(gradient.norm().item()):
             if self.recover(chain):
@@ -37,12 +44,13 @@ class OnlineTuner(Tuner):
             return
         super().observe(chain, gradient)
         tuning, warm_up = chain.tuning, chain.plan.warm_up
-        self._measure(chain, gradient, rate=max(min(UPDATES / 2 / warm_up, 0.2), 1 / (chain.step + 1)))
+        stride = 1 if chain.step < chain.quiet_until else _stride(chain)
+        self._measure(chain, gradient, rate=max(min(stride * UPDATES / 2 / warm_up, 0.2), 1 / (chain.step + 1)))
         if chain.step < chain.quiet_until:
             _descend(chain, gradient)
             gradient.zero_()  # The kernel then stands still.
-        since = chain.step + 1 - chain.quiet_until
-        if since >= 0 and since % max(1, warm_up // UPDATES) == 0 and since <= 0.95 * (warm_up - chain.quiet_until):
+        since, every = chain.step + 1 - chain.quiet_until, stride * max(1, warm_up // UPDATES // stride)
+        if since >= 0 and since % every == 0 and since <= 0.95 * (warm_up - chain.quiet_until):
             descent = tuning.pop("descent", None)
             # Near a mode the gradients are small whatever the curvature, so the step starts low and grows by stages.
             last = (
@@ -107,6 +115,10 @@ class OnlineTuner(Tuner):
         if self.network:  # The whole Fisher makes the first layers so heavy that they learn no features.
             mass = mass.sqrt()
         return (mass.mean(1, keepdim=True) / mass).sqrt()
+
+
+def _stride(chain: Chain) -> int:
+    return max(1, chain.plan.warm_up // LOOKS)
 
 
 def _descend(chain: Chain, gradient: Tensor) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc.kernels import Auto
-from sgmcmc.sampling.chain import Chain
+from sgmcmc.sampling.chain import Chain, WarmUp
 
 DAMPING = 1.5  # Friction over frequency, a little under critical.
 LEAST_FRICTION = 0.02  # With a longer memory, networks train badly.
@@ -38,7 +38,7 @@ class Geometry:
         return min(max(damped, per_friction * LEAST_FRICTION), self.largest_step)
 
 
-class Tuner:
+class Tuner(WarmUp):
     def __init__(self, kernel: Auto) -> None:
         self.kernel = kernel
 
@@ -53,10 +53,13 @@ class Tuner:
         if self.kernel.given_momentum is not None:
             chain.state.extra["momentum"].fill_(self.kernel.given_momentum)
 
+    def next_look(self, chain: Chain) -> int:
+        return min(next_multiple(chain.step, _snapshot_every(chain)), chain.plan.warm_up - 1)
+
     def observe(self, chain: Chain, gradient: Tensor) -> None:
         """Keep the last two healthy states: the newer may already be on its way out."""
         kept = chain.tuning.setdefault("snapshots", [])
-        if not kept or chain.step % max(1, chain.plan.warm_up // SNAPSHOTS) == 0:
+        if not kept or chain.step % _snapshot_every(chain) == 0:
             if kept and chain.fault(settled=True):
                 chain.check(settled=True)
                 gradient.zero_()
@@ -78,3 +81,11 @@ class Tuner:
         if chain.coordinates:
             chain.set_mass(chain.coordinates.root, chain.coordinates.dense)
         return True
+
+
+def next_multiple(step: int, every: int) -> int:
+    return step + -step % every
+
+
+def _snapshot_every(chain: Chain) -> int:
+    return max(1, chain.plan.warm_up // SNAPSHOTS)

@@ -1,0 +1,74 @@
+"""On a CPU: whole transitions, from the batch's gradient to the weights' move, compiled into one function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from sgmcmc.sampling.chain import Chain
+from sgmcmc.sampling.fast.steps import FastSteps
+from sgmcmc.sampling.target import ResidentTarget
+
+COMPILING_SECONDS = 10
+TINY = 2**13  # Up to this many numbers in all chains, one call takes several steps.
+UNROLLED = 8
+# On one thread sums keep their order, so a resumed run repeats them exactly.
+_OPTIONS = {"cpp.threads": 1, "fallback_random": True}
+
+
+def pays(chain: Chain, target: ResidentTarget) -> bool:
+    """From sizes and never from a clock, so that a resumed run decides alike. Convolutions come out slower."""
+    convolves = any(isinstance(layer, nn.modules.conv._ConvNd) for layer in target.module.modules())
+    saved_seconds = 3e-4 + len(chain.position) * (1e-9 * chain.weights.size + 1e-7 * target.order.batch_size)
+    return chain.plan.horizon * saved_seconds >= COMPILING_SECONDS and not convolves
+
+
+class CompiledSteps(FastSteps):
+    def __init__(self, chain: Chain, target: ResidentTarget) -> None:
+        super().__init__(chain, target)
+        batches = len(chain.position) * target.order.batch_size * target.data.inputs[0].numel()
+        self.width = UNROLLED if chain.position.numel() <= TINY and batches <= 8 * TINY else 1
+        self._silence = chain.position.new_zeros(self.width, *chain.position.shape)
+        self._masks = (torch.arange(self.width) < torch.arange(self.width + 1)[:, None]).unbind()
+
+    def _prepare(self, hot: bool) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        chain, graphs = self.chain, []
+        # These change in place between steps. As constants, the compiler might fold them in.
+        settings = [chain.coordinates.centre, chain.coordinates.root] if chain.coordinates else []
+        self._state = [*self._changing(), chain.potential.precision, *settings]
+        inputs = self._inputs(self.width, hot)
+        self._rehearse(lambda: graphs.append(make_fx(self._steps)(*inputs)))
+        self._compiled: Any = torch._inductor.compile(graphs[0], inputs, options=_OPTIONS)
+        chain.noise.use_idle_core()
+        return lambda: self._steps(*inputs), lambda: self._compiled(*inputs)
+
+    def _take(self, count: int, hot: bool) -> Tensor:
+        return self._compiled(*self._inputs(count, hot))[0]
+
+    def _inputs(self, count: int, hot: bool) -> list[Tensor]:
+        chain, target = self.chain, self.target
+        return [
+            # Gathered here: compiled, the cache misses would land inside every loop that reads the batch.
+            *target.gather(None if target.full_batch else target.order.span(target.batches, self.width)),
+            chain.noise.span(chain.step, self.width) if hot else self._silence,
+            chain.step_sizes(self.width),
+            chain.temperatures[hot],
+            self._masks[count],
+            *self._state,
+        ]
+
+    def _steps(
+        self, inputs: Tensor, targets: Tensor, noise: Tensor, sizes: Tensor, heat: Tensor, mask: Tensor, *state: Tensor
+    ) -> tuple[Tensor]:
+        """The tracer knows the chain's tensors by identity, so the chain's own methods can be traced."""
+        changing, losses = self._changing(), []
+        for index in range(self.width):
+            before = [tensor.clone() for tensor in changing] if index else []
+            batch = (inputs, targets) if self.target.full_batch else (inputs[index], targets[index])
+            loss = self._transition(batch, sizes[index], heat, noise[index])
+            for tensor, old in zip(changing, before, strict=False):
+                tensor.copy_(torch.where(mask[index], tensor, old))
+            losses.append(torch.where(mask[index], loss, 0))
+        return (sum(losses[1:], losses[0]) / mask.sum(),)
