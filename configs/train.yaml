@@ -15,6 +15,7 @@ defaults:
 seed: 0
 data_dir: ${oc.env:SGMCMC_DATA,data}
 init_from: null  # a checkpoint, a state dict or a run folder
+lr_factor: 1  # on sampler.kernel.lr: sweeps samplers that each have their own
 figure: null  # drawn when an experiment's sweep ends
 
 # What suits the model, read by the other groups. Each model's file sets its own.
@@ -64,5 +65,5 @@ hydra:
       $APP_CONFIG_GROUPS
       Set with key=value: seed, data_dir, init_from, data.batch_size, trainer.max_epochs, trainer.max_steps,
       sampler.temperature, sampler.chains, sampler.samples, sampler.burn_in, sampler.kernel.lr,
-      sampler.kernel.momentum, sampler.schedule.cycles, sampler.schedule.exploration, hydra.run.dir.
+      sampler.kernel.momentum, sampler.schedule.cycles, sampler.schedule.exploration, lr_factor, hydra.run.dir.
       `--cfg job --resolve` shows every setting of a command.

@@ -1,6 +1,6 @@
 # @package _global_
 # Samplers and baselines on one model, at one budget of gradients. Then: sgmcmc report SWEEP --out report.html
-# Each step size is the model's usual one; to pick them on validation data, see docs/report.md.
+# The report picks each method's step size on validation data.
 defaults:
   - override /model: mnist_bnn
 
@@ -11,4 +11,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
+      lr_factor: 1,0.3,3
       sampler: sgd,sgld,csgld,csghmc,auto,ensemble,snapshot,swag,vi,dropout

@@ -10,6 +10,6 @@ sampler:
   schedule: { cycles: 1, exploration: 0.0 }
   kernel:
     _target_: sgmcmc.MCDropout
-    lr: ${tuned.lr.sgd_momentum}
+    lr: ${tuned.lr.csghmc}
     momentum: ${tuned.momentum}
 tuned: { dropout: 0.2 }

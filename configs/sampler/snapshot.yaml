@@ -10,5 +10,5 @@ sampler:
   schedule: { cycles: 4 }
   kernel:
     _target_: sgmcmc.SGD
-    lr: ${tuned.lr.sgd_momentum}
+    lr: ${tuned.lr.csghmc}
     momentum: ${tuned.momentum}

@@ -215,6 +215,7 @@ def test_compiled_steps_give_the_same_chain(monkeypatch):
     taken, advance, problem = [], FastSteps.advance, Conjugate(40, 2)
     monkeypatch.setattr(FastSteps, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
     monkeypatch.setattr("sgmcmc.sampling.fast.compiled.UNROLLED", 3)
+    monkeypatch.setattr("sgmcmc.sampling.fast.compiled.LONG", 0)
 
     def run(directory, compile):
         module = BayesianModule(problem.network(), Normal(0.5), GaussianGamma(every=7))

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from sgmcmc import files
 from sgmcmc.cli.messages import unknown_key
-from sgmcmc.errors import SettingError, StoreError, check_count
+from sgmcmc.errors import SettingError, StoreError, check_count, check_number
 
 Config = dict[str, Any]
 
@@ -38,6 +38,9 @@ def resolved(composed: DictConfig, hydra_config: Any) -> Config:
     if all(trainer[length] is None for length in LENGTHS):
         trainer |= {"max_steps": tuned["steps"]} if tuned["steps"] else {"max_epochs": tuned["epochs"]}
     del config["swept"]
+    check_number("lr_factor", factor := config.pop("lr_factor"), above=0)
+    if factor != 1 and isinstance(lr := (kernel := config["sampler"].get("kernel") or {}).get("lr"), int | float):
+        kernel["lr"] = float(f"{lr * factor:.12g}")
     choices, kind = hydra_config.runtime.choices, config.pop("data_kind")
     if kind["model"] and kind["data"] and kind["model"] != kind["data"]:
         raise SettingError(

@@ -35,6 +35,8 @@ def run_name(in_sweep: bool, *, _root_: DictConfig) -> str:
     """Model, sampler and the swept values; for a single run, the values that were typed."""
     hydra, choices = _root_.hydra, _root_.hydra.runtime.choices
     swept = {key.lstrip("+") for key in [*_root_.swept.split(","), *(hydra.sweeper.get("params") or {})]}
+    if OmegaConf.select(_root_, "sampler.kernel.lr") is None:
+        swept.discard("lr_factor")  # Its values then share one run.
     parts = [choices.model, choices.sampler]
     if choices.get("variant"):
         parts = [choices.variant.rpartition("/")[2]]

@@ -14,7 +14,7 @@ from sgmcmc.kernels import VI, Auto, CorrectedKernel
 from sgmcmc.models.bayesian import BayesianModule
 from sgmcmc.priors import GaussianGamma
 from sgmcmc.sampling.auto.gaussian import GaussianTuner, Laplace, fit_laplace
-from sgmcmc.sampling.auto.online import DESCENT, OnlineTuner
+from sgmcmc.sampling.auto.online import DESCENT, NETWORK, SHALLOW, SHALLOW_RESHUFFLED, SMALL_MODEL, OnlineTuner, Style
 from sgmcmc.sampling.auto.steps import Tuner
 from sgmcmc.sampling.chain import Chain
 from sgmcmc.sampling.collectors import attach_collector
@@ -25,7 +25,7 @@ from sgmcmc.sampling.potential import Potential, choose_prior
 from sgmcmc.sampling.settings import Settings, Workload
 from sgmcmc.sampling.target import ResidentTarget
 from sgmcmc.sampling.warm_up import LEAST_STEPS, LearnAnchor, LearnMass, LearnNoise, discount_noise
-from sgmcmc.sampling.weights import Weights, random_layers
+from sgmcmc.sampling.weights import Weights, is_deep, random_layers
 from sgmcmc.schedules import Constant, Cyclical
 
 SMALL = 500  # Up to this many parameters, each is reported by name.
@@ -63,9 +63,8 @@ class Run:
         laplace = None if saved else self._laplace(potential)
         self.gaussian = saved["gaussian"] if saved else laplace is not None
         if self.automatic:
-            self.settings = _completed(
-                settings, self.gaussian, workload.steps if not saved else saved["plan"]["segments"][0][0]
-            )
+            horizon = saved["plan"]["segments"][0][0] if saved else workload.steps
+            self.settings = _completed(settings, self.gaussian, self._style.cycles, horizon)
         if saved:
             refuse_changes(saved["method"], self._method())
         self.plan = self._plan(saved)
@@ -160,6 +159,12 @@ class Run:
             "seed": self.seed,
         }
 
+    @property
+    def _style(self) -> Style:
+        if self.small or is_deep(self.module):
+            return SMALL_MODEL if self.small else NETWORK
+        return SHALLOW_RESHUFFLED if self.target else SHALLOW
+
     def _usual_chains(self, data: Split | None) -> int:
         """Several, where a step's cost is mostly overhead."""
         size = sum(parameter.numel() for parameter in self.module.parameters())
@@ -241,9 +246,7 @@ class Run:
         tuner, learned_mass = None, settings.mass if isinstance(settings.mass, str) else None
         if isinstance(kernel := settings.kernel, Auto):
             batches = self.workload.num_data / self.workload.batch_size if self.workload.batch_size else epoch
-            tuner = (
-                GaussianTuner(kernel) if self.gaussian else OnlineTuner(kernel, learned_mass, batches, not self.small)
-            )
+            tuner = GaussianTuner(kernel) if self.gaussian else OnlineTuner(kernel, learned_mass, batches, self._style)
             chain.quiet_until = 0 if self.gaussian else self.plan.warm_up // DESCENT
             chain.warm_ups.append(tuner)
             chain.recover = tuner.recover
@@ -273,12 +276,12 @@ class Run:
             discount_noise(self.chain, torch.full_like(self.weights.position, estimate))
 
 
-def _completed(settings: Settings, gaussian: bool, steps: int) -> Settings:
+def _completed(settings: Settings, gaussian: bool, cycles: bool, steps: int) -> Settings:
     """Auto's choices for what the user left open. Cycles alternate fast, hot moves with accurate ones."""
-    cycles = Cyclical(cycles=min(5, steps), shape="linear", noise_throughout=True)
+    cyclical = Cyclical(cycles=min(5, steps), shape="linear", noise_throughout=True)
     return replace(
         settings,
-        schedule=settings.schedule or (Constant() if gaussian else cycles),
+        schedule=settings.schedule or (cyclical if cycles and not gaussian else Constant()),
         burn_in=0.2 if settings.burn_in is None else settings.burn_in,
         mass=("dense" if gaussian else "diagonal") if settings.mass is None else settings.mass,
     )

@@ -133,6 +133,12 @@ def frozen_norms(module: nn.Module, inside_frozen: bool = False) -> list[nn.Modu
     return own + [norm for child in module.children() for norm in frozen_norms(child, frozen)]
 
 
+def is_deep(module: nn.Module) -> bool:
+    """Whether weight matrices feed one another, unlike those of a regression or tables of latent factors."""
+    layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+    return sum(any(p.ndim > 1 and p.requires_grad for p in layer.parameters(False)) for layer in layers) > 1
+
+
 def random_layers(module: nn.Module) -> list[str]:
     """The kinds of layer that make a datum's training loss depend on chance or on its batch."""
     frozen = frozen_norms(module)

@@ -5,7 +5,7 @@ Hessian of U. So the same squares give the mass, the gradient noise and a bound 
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,20 @@ from sgmcmc.sampling.auto.steps import BACK_OFF, Geometry, Tuner, next_multiple
 from sgmcmc.sampling.chain import Chain
 from sgmcmc.sampling.mass import inverse_root
 
-# The share of T that gradient noise may add at a cycle's start. Draws come at a quarter of that step, on average.
-HEAT, NETWORK_HEAT = 0.1, 0.3
+
+class Style(NamedTuple):
+    """`heat` is the share of T that gradient noise may add; with `cycles`, draws get about a quarter of it."""
+
+    heat: float
+    cycles: bool = True
+    mass_power: float = 1.0
+    reshuffled: bool = False  # Every pass over the data is known to be a fresh shuffle.
+
+
+SMALL_MODEL = SHALLOW = Style(0.1)
+SHALLOW_RESHUFFLED = Style(0.04, cycles=False, reshuffled=True)
+NETWORK = Style(0.3, mass_power=0.5)  # The whole Fisher makes the first layers so heavy that they learn no features.
+
 EXCESS_LOSS = 0.3  # Nats for each datum that this heat may cost, which binds where weights outnumber data.
 UPDATES, LOOKS = 30, 1000
 GROWTH = 8  # Of the step size, from one update to the next.
@@ -26,9 +38,9 @@ DESCENT = 6  # The first sixth of the warm-up looks for a start.
 class OnlineTuner(Tuner):
     """`mass` is the kind to learn, or None if the user gave the mass itself. `batches` is N / batch size."""
 
-    def __init__(self, kernel: Auto, mass: str | None, batches: float, network: bool) -> None:
+    def __init__(self, kernel: Auto, mass: str | None, batches: float, style: Style) -> None:
         super().__init__(kernel)
-        self.mass, self.batches, self.network = mass, batches, network
+        self.mass, self.batches, self.style = mass, batches, style
 
     def next_look(self, chain: Chain) -> int:
         """Every step of the descent, and enough of the others."""
@@ -59,7 +71,7 @@ class OnlineTuner(Tuner):
             )
             self._update(chain, GROWTH * last)
         if chain.step == warm_up - 1:
-            for name in ("squares", "previous", "trace", "frobenius"):
+            for name in ("squares", "previous", "trace", "overlap", "overlap²"):
                 del tuning[name]
 
     def recover(self, chain: Chain) -> bool:
@@ -68,22 +80,27 @@ class OnlineTuner(Tuner):
         return recovered
 
     def _measure(self, chain: Chain, gradient: Tensor, rate: float) -> None:
-        """Running means. For independent gradients with covariance C, (g·g′)² averages tr(C²)."""
+        """Running means. For independent gradients with covariance C, g·g′ has a variance of tr(C²)."""
         tuning, coordinates = chain.tuning, chain.coordinates
         dense = self.mass == "dense"
         squares = gradient.T @ gradient / len(gradient) if dense else gradient.square()
         tuning.setdefault("squares", squares).lerp_(squares, rate)
         white = coordinates.pull_back(gradient.clone()) if coordinates else gradient.clone()
-        length, previous = torch.linalg.vector_norm(white, dim=1).double(), tuning.get("previous", white)
-        overlap = (white * previous).sum(1).double()
-        for name, value in [("trace", length.square().mean()), ("frobenius", overlap.square().mean())]:
-            tuning[name] = (1 - rate) * tuning.get(name, 0.0) + rate * value.item()
+        trace = torch.linalg.vector_norm(white, dim=1).double().square().mean().item()
+        tuning["trace"] = (1 - rate) * tuning.get("trace", trace) + rate * trace
+        # As a share of the trace, which carries over to a new mass.
+        overlap = (white * tuning.get("previous", 0)).sum(1).double() / max(tuning["trace"], 1e-300)
+        # Batches of one pass share no datum and those of two passes may, which would read as variance.
+        straddles = self.style.reshuffled and chain.step % math.ceil(self.batches) < _stride(chain) < self.batches / 2
+        for name, value in [("overlap", overlap), ("overlap²", overlap.square())]:
+            tuning[name] = tuning.get(name, 0.0) + (not straddles) * rate * (
+                value.mean().item() - tuning.get(name, 0.0)
+            )
         tuning["previous"] = white
 
     def _update(self, chain: Chain, limit: float) -> None:
         tuning, size, prior = chain.tuning, chain.weights.size, chain.potential.precision_of_all(chain.position)
-        # The shape of the spectrum changes slowly, so it carries over to the new mass.
-        rank = max(tuning["trace"] ** 2 / max(tuning["frobenius"], 1e-300), 1.0)
+        rank = min(max(1 / max(tuning["overlap²"] - tuning["overlap"] ** 2, 1e-300), 1.0), size)
         if self.mass:
             chain.set_mass(self._root(chain, tuning["squares"] / self.batches, prior), self.mass == "dense")
         assert chain.coordinates
@@ -91,16 +108,17 @@ class OnlineTuner(Tuner):
         if self.mass:
             whitened = root.T @ tuning["squares"] @ root if self.mass == "dense" else tuning["squares"] * root.square()
             trace = (whitened.trace() if self.mass == "dense" else whitened.sum(1).mean()).item()
-            tuning["trace"], tuning["frobenius"] = trace, trace**2 / rank
+            tuning["trace"] = trace
         variances = root.square().sum(1) if chain.coordinates.dense else root.square()
         data_curvature, prior_curvature = trace / size / self.batches, (prior * variances).mean().item()
         # The Frobenius norm bounds the largest curvature, loosely where many directions share it.
         stiffest = trace / self.batches / rank**0.75 + (prior * variances).max().item()
-        heat = min(NETWORK_HEAT if self.network else HEAT, 2 * EXCESS_LOSS * chain.potential.num_data / size)
+        heat = min(self.style.heat, 2 * EXCESS_LOSS * chain.potential.num_data / size)
         noise = trace / size * (1 - 1 / self.batches)
-        self.apply(
-            chain, Geometry(data_curvature + prior_curvature, min(0.5 / max(stiffest, 1e-30), limit), noise, heat)
-        )
+        geometry = Geometry(data_curvature + prior_curvature, min(0.5 / max(stiffest, 1e-30), limit), noise, heat)
+        if self.style.reshuffled:
+            geometry = geometry.reshuffled(self.batches, chain.temperature, self.kernel.given_momentum)
+        self.apply(chain, geometry)
 
     def _root(self, chain: Chain, fisher: Tensor, prior: Tensor) -> Tensor:
         """Of Fisher + prior precision, scaled so that lr keeps about its meaning."""
@@ -112,8 +130,7 @@ class OnlineTuner(Tuner):
         )
         # The floor keeps a unit that is silent now from taking huge steps when it wakes.
         mass = prior + (means if self.mass == "tensor" else fisher + 0.05 * means) + 1e-6 * fisher.mean() + 1e-30
-        if self.network:  # The whole Fisher makes the first layers so heavy that they learn no features.
-            mass = mass.sqrt()
+        mass = mass**self.style.mass_power
         return (mass.mean(1, keepdim=True) / mass).sqrt()
 
 

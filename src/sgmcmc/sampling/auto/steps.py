@@ -1,7 +1,7 @@
 """From measurements to a step size and a momentum; and backing off when the chain diverges all the same."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -36,6 +36,15 @@ class Geometry:
             return min(per_friction * (1 - momentum), self.largest_step)
         damped = (per_friction * DAMPING) ** 2 * self.curvature
         return min(max(damped, per_friction * LEAST_FRICTION), self.largest_step)
+
+    def reshuffled(self, batches: float, temperature: float, momentum: float | None) -> "Geometry":
+        """A pass's errors sum to zero, so an oscillation of ω a step that outlasts it feels (ω·batches)² / 12 of them."""
+        geometry, step = self, self.step(temperature, momentum)
+        for _ in range(10):
+            felt = step * self.curvature * batches**2 / 12
+            geometry = replace(self, noise=self.noise * felt / (1 + felt))
+            step = math.sqrt(step * geometry.step(temperature, momentum))
+        return geometry
 
 
 class Tuner(WarmUp):

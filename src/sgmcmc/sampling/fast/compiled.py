@@ -11,25 +11,24 @@ from sgmcmc.sampling.chain import Chain
 from sgmcmc.sampling.fast.steps import FastSteps
 from sgmcmc.sampling.target import ResidentTarget
 
-COMPILING_SECONDS = 10
-TINY = 2**13  # Up to this many numbers in all chains, one call takes several steps.
-UNROLLED = 8
-# On one thread sums keep their order, so a resumed run repeats them exactly.
-_OPTIONS = {"cpp.threads": 1, "fallback_random": True}
+COMPILING_SECONDS = 6
+TINY = 2**14  # Weights × data in one step, over all chains.
+UNROLLED, LONG = 8, 80_000  # In a tiny model's long run, one call takes several steps. That is slower to compile.
+_SCATTERS = ("index_add", "index_put", "scatter", "embedding", "gather")
 
 
 def pays(chain: Chain, target: ResidentTarget) -> bool:
     """From sizes and never from a clock, so that a resumed run decides alike. Convolutions come out slower."""
     convolves = any(isinstance(layer, nn.modules.conv._ConvNd) for layer in target.module.modules())
-    saved_seconds = 3e-4 + len(chain.position) * (1e-9 * chain.weights.size + 1e-7 * target.order.batch_size)
+    saved_seconds = 3.5e-4 + len(chain.position) * (1e-9 * chain.weights.size + 1e-7 * target.order.batch_size)
     return chain.plan.horizon * saved_seconds >= COMPILING_SECONDS and not convolves
 
 
 class CompiledSteps(FastSteps):
     def __init__(self, chain: Chain, target: ResidentTarget) -> None:
         super().__init__(chain, target)
-        batches = len(chain.position) * target.order.batch_size * target.data.inputs[0].numel()
-        self.width = UNROLLED if chain.position.numel() <= TINY and batches <= 8 * TINY else 1
+        tiny = chain.position.numel() * target.order.batch_size <= TINY
+        self.width = UNROLLED if tiny and chain.plan.horizon >= LONG else 1
         self._silence = chain.position.new_zeros(self.width, *chain.position.shape)
         self._masks = (torch.arange(self.width) < torch.arange(self.width + 1)[:, None]).unbind()
 
@@ -39,9 +38,13 @@ class CompiledSteps(FastSteps):
         settings = [chain.coordinates.centre, chain.coordinates.root] if chain.coordinates else []
         self._state = [*self._changing(), chain.potential.precision, *settings]
         inputs = self._inputs(self.width, hot)
-        self._rehearse(lambda: graphs.append(make_fx(self._steps)(*inputs)))
-        self._compiled: Any = torch._inductor.compile(graphs[0], inputs, options=_OPTIONS)
-        chain.noise.use_idle_core()
+        self._rehearse(lambda: graphs.append(make_fx(self._steps, _SMALL_PRODUCTS)(*inputs)))
+        options: dict[str, Any] = {"fallback_random": True}
+        # Scattered sums keep their order only on one thread, and a resumed run must repeat them exactly.
+        if any(name in graphs[0].code for name in _SCATTERS):
+            options["cpp.threads"] = 1
+            chain.noise.use_idle_core()
+        self._compiled: Any = torch._inductor.compile(graphs[0], inputs, options=options)
         return lambda: self._steps(*inputs), lambda: self._compiled(*inputs)
 
     def _take(self, count: int, hot: bool) -> Tensor:
@@ -72,3 +75,18 @@ class CompiledSteps(FastSteps):
                 tensor.copy_(torch.where(mask[index], tensor, old))
             losses.append(torch.where(mask[index], loss, 0))
         return (sum(losses[1:], losses[0]) / mask.sum(),)
+
+
+def _product(left: Tensor, right: Tensor) -> Any:
+    """A small matrix product as a sum, which is fused with its neighbours instead of being called."""
+    small = left.numel() * right.shape[-1] <= TINY
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2) if small else NotImplemented
+
+
+def _product_plus(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    product = NotImplemented if factors else _product(left, right)
+    return product if product is NotImplemented else bias + product
+
+
+_aten = torch.ops.aten
+_SMALL_PRODUCTS: Any = {_aten.mm.default: _product, _aten.bmm.default: _product, _aten.addmm.default: _product_plus}
