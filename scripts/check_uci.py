@@ -1,4 +1,4 @@
-"""Test log-likelihood of model=mlp with sampler=auto, against the same network at a tuned MAP, on UCI's 20 usual splits.
+"""Test log-likelihood of model=mlp with sampler=auto, against that network's tuned MAP, on UCI's usual splits.
 
 python scripts/check_uci.py FOLDER [NAME ...]
 

@@ -10,11 +10,14 @@ from typing import Any
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import InstantiationException
+from hydra.utils import call, get_object
 from omegaconf import DictConfig, OmegaConf
 
 from sgmcmc import files
 from sgmcmc.cli.messages import unknown_key
 from sgmcmc.errors import SettingError, StoreError, check_count, check_number
+from sgmcmc.limits import check_given, check_limits
 
 Config = dict[str, Any]
 
@@ -54,12 +57,24 @@ def resolved(composed: DictConfig, hydra_config: Any) -> Config:
 
 
 def check(config: Config) -> None:
-    check_count("seed", config["seed"], least=0)
+    """The faults that can be found without importing torch."""
+    check_limits(seed=config["seed"])
     if config["seed"] >= 2**32:
         raise SettingError(f"seed must be below 2^32, not {config['seed']}.")
     for length in LENGTHS:
         if config["trainer"][length] is not None:
             check_count(f"trainer.{length}", config["trainer"][length])
+    for place in ("sampler", "sampler.kernel", "sampler.schedule", "model.prior", "data"):
+        settings: Any = config
+        for name in place.split("."):
+            settings = isinstance(settings, dict) and settings.get(name)
+        if isinstance(settings, dict) and _OWN_TARGET.fullmatch(str(settings.get("_target_"))):
+            try:
+                check_given(**settings)
+                if place in ("sampler.schedule", "model.prior"):
+                    call(settings)
+            except (SettingError, InstantiationException) as error:
+                raise SettingError(f"{place}: {error.__cause__ or error}") from error
 
 
 def save(directory: Path, config: Config) -> None:
@@ -88,8 +103,6 @@ def foreign_code(config: Config) -> str | None:
 
 
 def _is_own(target: str) -> bool:
-    from hydra.utils import get_object
-
     try:
         return bool(_OWN_TARGET.fullmatch(target)) and get_object(target).__module__.startswith("sgmcmc.")
     except (ImportError, AttributeError):

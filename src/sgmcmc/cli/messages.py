@@ -12,7 +12,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandat
 from sgmcmc.errors import SettingError, SgmcmcError
 
 KEYS = (
-    *("seed", "init_from", "data_dir", "resume", "model", "model.prior", "data", "sampler", "experiment"),
+    *("seed", "init_from", "data_dir", "resume", "model", "model.prior", "data", "sampler", "experiment", "lr_factor"),
     *("data.batch_size", "data.holdout", "trainer.max_epochs", "trainer.max_steps", "sampler.temperature"),
     *("sampler.chains", "sampler.samples", "sampler.burn_in", "sampler.kernel.lr", "sampler.kernel.momentum"),
     *("sampler.schedule.cycles", "sampler.schedule.cycle_steps", "sampler.schedule.exploration"),

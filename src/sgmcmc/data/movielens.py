@@ -8,7 +8,8 @@ import torch
 from filelock import FileLock
 
 from sgmcmc.data.tensors import Split, TensorData, shuffled_rows
-from sgmcmc.errors import DataError, check_choice, check_number
+from sgmcmc.errors import DataError, check_choice
+from sgmcmc.limits import check_limits
 
 FOLDS = 5
 
@@ -44,7 +45,7 @@ class MovieLens(TensorData):
         super().__init__(batch_size)
         check_choice("release", release, RELEASES)
         check_choice("fold", fold, range(FOLDS))
-        check_number("holdout", holdout, least=0, below=1)
+        check_limits(holdout=holdout)
         self.root, self.release = Path(data_dir).expanduser(), RELEASES[release]
         self.fold, self.holdout = fold, holdout
 

@@ -10,7 +10,8 @@ from scipy.linalg import lapack
 
 from sgmcmc.data.csv_file import CsvFile
 from sgmcmc.data.tensors import Split, TensorData, shuffled_rows
-from sgmcmc.errors import DataError, check_choice, check_number
+from sgmcmc.errors import DataError, check_choice
+from sgmcmc.limits import check_limits
 
 MOST_LEVELS = 100
 MOST_FEATURES = 450
@@ -36,7 +37,7 @@ class Table(TensorData):
         test_rows: Sequence[int] = (),
     ) -> None:
         super().__init__(batch_size)
-        check_number("holdout", holdout, least=0, below=1)
+        check_limits(holdout=holdout)
         check_choice("task", task, ["auto", "regression", "classification"])
         self.path, self.target, self.holdout, self.task = Path(str(path)).expanduser(), str(target), holdout, task
         self.categorical, self.ignore = (

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from sgmcmc.chunks import Chunks
-from sgmcmc.errors import check_count
 from sgmcmc.flavours import LightningDataModule
 from sgmcmc.functional import in_pieces
+from sgmcmc.limits import check_limits
 from sgmcmc.seeds import numpy_generator
 
 
@@ -122,7 +122,7 @@ class TensorData(LightningDataModule):
 
     def __init__(self, batch_size: int) -> None:
         super().__init__()
-        check_count("batch_size", batch_size)
+        check_limits(batch_size=batch_size)
         self.batch_size, self.seed = batch_size, 0
         self.splits: dict[str, Split] = {}
         self.schema: dict[str, Any] = {}

@@ -3,17 +3,14 @@
 import torch
 from torch import Tensor
 
-from sgmcmc.errors import check_number
 from sgmcmc.kernels.baoab import BAOAB
 from sgmcmc.kernels.base import State
+from sgmcmc.limits import check_given
 
 
 class Auto(BAOAB):
     def __init__(self, lr: float | None = None, momentum: float | None = None) -> None:
-        if lr is not None:
-            check_number("lr", lr, above=0)
-        if momentum is not None:
-            check_number("momentum", momentum, least=0, below=1)
+        check_given(lr=lr, momentum=momentum)
         self.lr, self.given_momentum = lr, momentum
 
     def init(self, position: Tensor) -> State:

@@ -6,14 +6,14 @@ Targets exp(−U / T) as η → 0, and with exact gradients a Gaussian at any st
 
 from torch import Tensor
 
-from sgmcmc.errors import check_number
 from sgmcmc.kernels.base import Kernel, State
+from sgmcmc.limits import check_limits
 
 
 class BAOAB(Kernel):
     def __init__(self, lr: float, momentum: float = 0.9) -> None:
         super().__init__(lr)
-        check_number("momentum", momentum, least=0, below=1)
+        check_limits(momentum=momentum)
         self.momentum = momentum
 
     def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc.errors import SettingError, check_number
+from sgmcmc.limits import check_limits
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Kernel:
     approximation: str | None = None  # What a baseline draws from, in place of the target.
 
     def __init__(self, lr: float) -> None:
-        check_number("lr", lr, above=0)
+        check_limits(lr=lr)
         self.lr = lr
 
     def init(self, position: Tensor) -> State:
@@ -67,8 +68,7 @@ class Kernel:
         given = {name: value for name, value in [("lr", lr), ("epsilon", epsilon)] if value is not None}
         if len(given) > 1 or (required and not given):
             raise SettingError(f"{type(self).__name__} takes either lr or epsilon = sqrt(lr / N).")
-        for name, value in given.items():
-            check_number(name, value, above=0)
+        check_limits(**given)
         self.lr, self.epsilon = lr, epsilon
 
 

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from sgmcmc.errors import check_count, check_number
+from sgmcmc.errors import check_count
 from sgmcmc.kernels.base import State
 from sgmcmc.kernels.sghmc import SGD, SGHMC
+from sgmcmc.limits import check_limits
 
 
 class SWAG(SGD):
@@ -37,8 +38,7 @@ class VI(SGHMC):
 
     def __init__(self, lr: float, momentum: float = 0.9, initial_sd: float = 0.01, sd_rate: float = 0.01) -> None:
         super().__init__(lr, momentum)
-        check_number("initial_sd", initial_sd, above=0)
-        check_number("sd_rate", sd_rate, above=0)
+        check_limits(initial_sd=initial_sd, sd_rate=sd_rate)
         self.initial_sd, self.sd_rate = initial_sd, sd_rate
 
     def init(self, position: Tensor) -> State:

@@ -6,8 +6,9 @@ With the Metropolis correction on H = U + r²/2 it targets exp(−U / T) exactly
 import torch
 from torch import Tensor
 
-from sgmcmc.errors import check_choice, check_count
+from sgmcmc.errors import check_choice
 from sgmcmc.kernels.corrected import CorrectedKernel, Target, normal_like
+from sgmcmc.limits import check_limits
 
 
 class HMC(CorrectedKernel):
@@ -25,7 +26,7 @@ class HMC(CorrectedKernel):
         correction: bool = True,
     ) -> None:
         self._set_step(lr, epsilon, required=False)
-        check_count("leapfrog_steps", leapfrog_steps)
+        check_limits(leapfrog_steps=leapfrog_steps)
         check_choice("correction", correction, [True, False])
         self.leapfrog_steps, self.correction = leapfrog_steps, correction
 

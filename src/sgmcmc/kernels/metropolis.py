@@ -6,8 +6,8 @@ Targets exp(−U / T) exactly (Metropolis et al. 1953).
 import torch
 from torch import Tensor
 
-from sgmcmc.errors import check_number
 from sgmcmc.kernels.corrected import CorrectedKernel, Target, normal_like
+from sgmcmc.limits import check_limits
 
 
 class Metropolis(CorrectedKernel):
@@ -15,7 +15,7 @@ class Metropolis(CorrectedKernel):
 
     def __init__(self, scale: float | None = None) -> None:
         if scale is not None:
-            check_number("scale", scale, above=0)
+            check_limits(scale=scale)
         self.epsilon = scale
 
     def propose(

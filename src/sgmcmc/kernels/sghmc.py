@@ -6,8 +6,9 @@ Targets exp(−U / T) as η → 0 (Chen, Fox and Guestrin 2014). In the paper's 
 
 from torch import Tensor
 
-from sgmcmc.errors import SettingError, check_count, check_number
+from sgmcmc.errors import SettingError, check_number
 from sgmcmc.kernels.base import Kernel, State, check_noise_estimate, injected_sd
+from sgmcmc.limits import check_given
 
 
 class SGHMC(Kernel):
@@ -29,22 +30,18 @@ class SGHMC(Kernel):
     ) -> None:
         self._set_step(lr, epsilon)
         check_noise_estimate(noise_estimate)
-        if resample_every is not None:
-            check_count("resample_every", resample_every)
+        check_given(momentum=momentum, b_hat=b_hat, resample_every=resample_every)
         if friction is not None:
             if epsilon is None or momentum is not None:
                 raise SettingError("friction goes with epsilon, in place of momentum = 1 − epsilon·friction.")
             check_number("friction", friction, least=0, below=1 / epsilon)
             momentum = 1 - epsilon * friction
-        else:
-            momentum = 0.9 if momentum is None else momentum
-            check_number("momentum", momentum, least=0, below=1)
         if b_hat is not None:
             if epsilon is None or noise_estimate:
                 raise SettingError("b_hat goes with epsilon, in place of noise_estimate = 2·b_hat / epsilon.")
-            check_number("b_hat", b_hat, least=0)
             noise_estimate = 2 * b_hat / epsilon
-        self.momentum, self.noise_estimate, self.resample_every = momentum, noise_estimate, resample_every
+        self.momentum = 0.9 if momentum is None else momentum
+        self.noise_estimate, self.resample_every = noise_estimate, resample_every
 
     def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:
         sd = injected_sd(state, 2 * (1 - self.momentum) * step_size * temperature, step_size)

@@ -7,14 +7,14 @@ in every coordinate. Targets exp(−U / T) as η → 0 (Ding et al. 2014).
 import torch
 from torch import Tensor
 
-from sgmcmc.errors import check_number
 from sgmcmc.kernels.base import Kernel, State
+from sgmcmc.limits import check_limits
 
 
 class SGNHT(Kernel):
     def __init__(self, lr: float, momentum: float = 0.9) -> None:
         super().__init__(lr)
-        check_number("momentum", momentum, least=0, below=1)
+        check_limits(momentum=momentum)
         self.momentum = momentum
 
     def init(self, position: Tensor) -> State:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sgmcmc.errors import SettingError, check_choice, check_count, check_number
+from sgmcmc.errors import SettingError, check_choice
 from sgmcmc.kernels import SGD, Auto, CorrectedKernel, Kernel
 from sgmcmc.likelihoods import Likelihood
+from sgmcmc.limits import check_given, check_limits
 from sgmcmc.priors import Prior
 from sgmcmc.schedules import Schedule
 
@@ -41,15 +42,10 @@ class Settings:
         for name, kind in kinds.items():
             if not isinstance(getattr(self, name), kind | None):  # type: ignore[operator]
                 raise SettingError(f"{name} must be an instance of a {name.title()}, not {getattr(self, name)!r}.")
-        for name, least in [("samples", 1), ("chains", 1), ("num_data", 1), ("seed", 0)]:
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), least)
-        check_number("temperature", self.temperature, least=0)
-        check_number("checkpoint_seconds", self.checkpoint_seconds, least=0)
+        check_given(**vars(self))
+        check_limits(checkpoint_seconds=self.checkpoint_seconds)
         for name in ("control_variates", "compile"):
             check_choice(name, getattr(self, name), [True, False, None])
-        if self.burn_in is not None:
-            check_number("burn_in, a fraction of the run,", self.burn_in, least=0, below=1)
         if isinstance(self.mass, str):
             check_choice("mass", self.mass, LEARNED_MASSES)
         if isinstance(self.kernel, SGD) and self.temperature:

@@ -38,7 +38,7 @@ class Geometry:
         return min(max(damped, per_friction * LEAST_FRICTION), self.largest_step)
 
     def reshuffled(self, batches: float, temperature: float, momentum: float | None) -> "Geometry":
-        """A pass's errors sum to zero, so an oscillation of ω a step that outlasts it feels (ω·batches)² / 12 of them."""
+        """A pass's errors sum to zero, so a slow oscillation of ω a step feels only (ω·batches)² / 12 of them."""
         geometry, step = self, self.step(temperature, momentum)
         for _ in range(10):
             felt = step * self.curvature * batches**2 / 12
