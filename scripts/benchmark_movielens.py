@@ -23,8 +23,13 @@ GOAL = 0.845
 RUNS = {
     "auto": ["data.batch_size=40000"],
     # The paper's step, momentum, batch, Gibbs steps and burn-in; its run goes on to 2,000,000 steps.
-    "paper": ["sampler=sghmc", "tuned.gibbs_every=2000", "trainer.max_steps=200000"]
-    + ["sampler.burn_in=0.5", "sampler.samples=200"],
+    "paper": [
+        "sampler=sghmc",
+        "tuned.gibbs_every=2000",
+        "trainer.max_steps=200000",
+        "sampler.burn_in=0.5",
+        "sampler.samples=200",
+    ],
 }
 
 

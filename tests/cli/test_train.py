@@ -126,14 +126,25 @@ def test_divergence_is_a_non_zero_exit_that_names_the_cure():
     assert summary()["status"] == "diverged"
 
 
-def test_help_and_a_mistyped_key_need_no_torch():
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("--help", 0, "csgld"),
+        ("sede=1", 1, "Did you mean seed?"),
+        ("sampler.kernel.lr=-1", 1, "sampler.kernel: lr must be above 0"),
+        ("sampler=csgld sampler.schedule.cycles=0", 1, "sampler.schedule: cycles must be"),
+    ],
+)
+def test_help_and_a_mistyped_setting_need_no_torch(arguments, status, message):
     code = "import sys; sys.modules['torch'] = None; from sgmcmc.cli.main import main; main()"
-    helped, failed = (
-        subprocess.run([sys.executable, "-c", code, "train", argument], capture_output=True, text=True)
-        for argument in ("--help", "sede=1")
-    )
-    assert helped.returncode == 0 and "csgld" in helped.stdout
-    assert failed.returncode == 1 and "Did you mean seed?" in failed.stderr and "Traceback" not in failed.stderr
+    done = subprocess.run([sys.executable, "-c", code, "train", *arguments.split()], capture_output=True, text=True)
+    assert done.returncode == status and message in done.stdout + done.stderr and "Traceback" not in done.stderr
+
+
+def test_lr_factor_scales_each_samplers_own_step_and_auto_runs_once():
+    train(["-m", "sampler=sgld,auto", "lr_factor=1,0.3", "trainer.max_steps=50", "hydra.sweep.dir=sweep"])
+    configs = [yaml.safe_load(path.read_text()) for path in sorted(Path("sweep").glob("*/config.yaml"))]
+    assert [config["sampler"]["kernel"]["lr"] for config in configs] == [None, 0.006, 0.02]
 
 
 def test_either_length_and_the_papers_symbols_and_a_prior_can_be_typed():

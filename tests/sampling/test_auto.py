@@ -18,6 +18,14 @@ def test_a_strangers_module_gets_its_posterior_from_its_gradients_alone(sigma):
     assert not problem.matches(posterior, temperature=1.3) and summary()["gradients"] == 1500
 
 
+def test_a_large_regression_on_reshuffled_batches_gets_a_constant_step_that_keeps_its_law():
+    problem = Conjugate(size=400, outputs=300)
+    posterior = fit(problem.bayesian(), problem.loader(20), None, steps=2000, chains=1)
+    assert problem.matches(posterior), problem.found
+    assert not problem.matches(posterior, temperature=1.15)
+    assert len(posterior.runs[0].column("draw/step_size").unique()) == 1
+
+
 def test_a_small_model_gets_chains_a_dense_mass_and_control_variates():
     problem = Conjugate(size=1000, outputs=10)
     posterior = fit(problem.bayesian(), problem.loader(8), None, steps=500)

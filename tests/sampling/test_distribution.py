@@ -1,7 +1,9 @@
 """Whole runs against exact answers, through both gradient sources."""
 
+import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from helpers import Conjugate, Regression, StepByStep, assert_same_draws, errors_from, fit, summary
@@ -233,6 +235,20 @@ def test_compiled_steps_give_the_same_chain(monkeypatch):
     assert any(taken) or not shutil.which("g++")
     monkeypatch.setattr(torch._inductor, "compile", lambda *arguments, **options: 1 / 0)
     assert_same_draws(plain, run("no compiler", True))
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_random_number_from_outside_torch_is_not_frozen_by_tracing(draw, compile):
+    class Tilted(NoData):
+        def forward(self, x):
+            return 0 * x + self.weight[0] - draw()
+
+    random.seed(0), np.random.seed(0)
+    loader = DataLoader(TensorDataset(torch.zeros(2), torch.zeros(2)), 2)
+    options = {"steps": 200, "burn_in": 0, "samples": 200, "compile": compile}
+    draws = fit(BayesianModule(Tilted(1), Normal(1.0), Flat()), loader, SGD(1.0), **options).draws("weight")
+    assert stats.kstest(draws.flatten(), "uniform").pvalue > 0.001  # Each step lands on that step's number.
 
 
 def test_chains_and_seeds_differ_and_a_rerun_does_not():
