@@ -38,6 +38,8 @@ def test_seeds_are_one_row_and_the_best_is_chosen_on_validation():
         [statistics.mean(values), abs(np.diff(values)[0]) / 2]
     )
     assert r"90 \% coverage" in Path("table.tex").read_text() and len(Path("table.md").read_text().splitlines()) == 4
+    report(["sweep", "--best", "--out", "best.md"])
+    assert Path("best.md").read_text().splitlines() == Path("table.md").read_text().splitlines()[:3]
     titles = " ".join(re.findall("<h2>(.*?)</h2>", page("sweep")))
     assert all(word in titles for word in ["against temperature", "Traces", "Step size", "number of samples", "band"])
 

@@ -13,6 +13,7 @@ def report(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("sgmcmc report", description="Compare runs on one self-contained page.")
     parser.add_argument("runs", type=Path, nargs="+", metavar="run", help="a run's folder, or a sweep's")
     parser.add_argument("--out", type=Path, required=True, help="FILE.html; or .csv, .md or .tex for the table alone")
+    parser.add_argument("--best", action="store_true", help="of a swept method, keep only the best row on validation")
     parser.add_argument("--trust", action="store_true", help="let the runs' configs import code from elsewhere")
     options = parser.parse_args(arguments)
     with short_errors():
@@ -26,6 +27,8 @@ def report(arguments: list[str]) -> None:
         compared = comparison.Comparison(
             [StoredRun(run, lambda run: rebuild(configs.load(run, options.trust))) for run in folders]
         )
+        if options.best:
+            compared.rows = [row for row in compared.rows if row.best]
         files.write_text(
             options.out, page.render(compared) if suffix == ".html" else comparison.FORMATS[suffix](compared)
         )

@@ -109,10 +109,7 @@ def _start(
     os.environ[WORKER_OF] = str(directory)
     try:
         return run(
-            config,
-            directory,
-            stored is not None,
-            configs.resume_command(command, to_resume or directory, config),
+            config, directory, stored is not None, configs.resume_command(command, to_resume or directory, config)
         )
     finally:
         os.environ.clear()

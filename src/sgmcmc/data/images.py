@@ -56,11 +56,7 @@ class MNIST(_Images):
     def load(self) -> dict[str, Split]:
         data = self._read(train=True)
         rows = torch.arange(len(data))
-        return {
-            "train": data.take(rows[:-VALIDATION]),
-            "val": data.take(rows[-VALIDATION:]),
-            "test": self._read(False),
-        }
+        return {"train": data.take(rows[:-VALIDATION]), "val": data.take(rows[-VALIDATION:]), "test": self._read(False)}
 
     def _remedy(self, kind: Any) -> str:
         names = ", ".join(name for name, _ in kind.resources)

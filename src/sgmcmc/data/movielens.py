@@ -35,12 +35,7 @@ class MovieLens(TensorData):
     """
 
     def __init__(
-        self,
-        data_dir: str = "data",
-        batch_size: int = 4000,
-        release: str = "1m",
-        fold: int = 0,
-        holdout: float = 0.01,
+        self, data_dir: str = "data", batch_size: int = 4000, release: str = "1m", fold: int = 0, holdout: float = 0.01
     ) -> None:
         super().__init__(batch_size)
         check_choice("release", release, RELEASES)

@@ -16,18 +16,17 @@ from sgmcmc.errors import DivergenceError, SettingError, StoreError
 from sgmcmc.flavours import Callback
 from sgmcmc.kernels import SGD, Auto, Kernel
 from sgmcmc.likelihoods import Likelihood
-from sgmcmc.models.bayesian import BayesianModule
-from sgmcmc.priors import GaussianGamma, Prior
-from sgmcmc.sampling import checkpoints, loaders, resident
-from sgmcmc.sampling.closure import ChainOptimizer, ClosureSource
+from sgmcmc.priors import Prior
+from sgmcmc.sampling import checkpoints, loaders
+from sgmcmc.sampling.closure import ChainOptimizer
 from sgmcmc.sampling.display import Display
 from sgmcmc.sampling.interrupts import Interrupts
 from sgmcmc.sampling.monitor import Monitor
-from sgmcmc.sampling.recording import open_store
+from sgmcmc.sampling.recording import choose_directory, open_store
 from sgmcmc.sampling.refusals import refuse_unsupported
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.settings import Settings
-from sgmcmc.sampling.source import Source
+from sgmcmc.sampling.source_choice import choose_source
 from sgmcmc.sampling.weights import check_selection, freeze_others, frozen_norms
 from sgmcmc.schedules import Schedule
 
@@ -47,7 +46,7 @@ class Sampler(Callback):
         chains: Chains run side by side. All but the first are initialised afresh, unless `same_start`.
         mass: "tensor", "diagonal" or "dense" to learn one in burn-in; or the mass itself.
         control_variates: Subtract the minibatch noise at a point found in burn-in.
-        compile: Compile whole steps on resident data. By default where it pays: long runs with no convolution.
+        compile: Compile whole steps on resident data, on a GPU as a CUDA graph. By default where it pays.
         prior: For a module that has none of its own. A standard normal by default.
         likelihood: Lets the run score a module that is no BayesianModule, on batches (input, target).
         num_data: N, where the loader cannot tell.
@@ -132,7 +131,7 @@ class Sampler(Callback):
                 f"{trainer.ckpt_path} is not a Sampler's checkpoint. To start from its weights, load them into the "
                 "module and leave ckpt_path out."
             )
-        self._source = self._choose_source(trainer, pl_module)
+        self._source = choose_source(trainer, pl_module, self.settings)
         self._cleanup.callback(self._source.release)
         self._interrupts = Interrupts()  # Before loader workers are forked, which then ignore Ctrl-C too.
         self._cleanup.callback(self._interrupts.close)
@@ -156,7 +155,7 @@ class Sampler(Callback):
         run.chain.readings.every = max(trainer.log_every_n_steps or 50, run.plan.horizon // 500)
         source.set_validation_interval(workload, run.plan.horizon)
         source.attach(run)
-        self.directory = Path(trainer.strategy.broadcast(str(self._choose_directory(trainer))))
+        self.directory = choose_directory(trainer, settings.directory, saved.get("directory"))
         if trainer.is_global_zero:
             self._open(trainer, run, started)
         self._run, self._saved_at, self._random_state = run, time.monotonic(), seeds.global_state()
@@ -191,10 +190,7 @@ class Sampler(Callback):
         if self._monitor:
             values = self._monitor.after_steps(readings, validate)
             trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items() if validate})
-        stop, due = (
-            self._interrupts.received,
-            time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds,
-        )
+        stop, due = self._interrupts.received, time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds
         if trainer.world_size > 1:
             wishes = torch.tensor([stop, due], device=pl_module.device)
             agreeing = chain.step % AGREE_EVERY == 0
@@ -213,8 +209,7 @@ class Sampler(Callback):
         if not self._run.chain.finished:
             self._save(trainer)
             self._report(
-                "stopped",
-                f"The Trainer stopped at step {self._run.chain.step:,} of {self._run.plan.steps:,}.",
+                "stopped", f"The Trainer stopped at step {self._run.chain.step:,} of {self._run.plan.steps:,}."
             )
         elif self._monitor:
             self.summary = self._monitor.finish(self.labels, self._source.warnings())
@@ -263,36 +258,6 @@ class Sampler(Callback):
         assert self._cleanup
         for parameter in freeze_others(module, self.settings.parameters):
             self._cleanup.callback(parameter.requires_grad_, True)
-
-    def _choose_source(self, trainer: Any, module: Any) -> Source:
-        need, reason = self.settings.needs_resident_data, None
-        if isinstance(module, BayesianModule):
-            loader = trainer.fit_loop._data_source.dataloader()
-            if not (reason := resident.obstacle(trainer, module, self.settings, loader)):
-                return resident.ResidentSource(trainer, module, self.settings, loader)
-            if isinstance(getattr(module.likelihood, "sigma", None), GaussianGamma):
-                need = "A noise level with Gibbs steps"
-        if need:
-            raise SettingError(
-                f"{need} takes more than Lightning's one gradient a step, so it needs a BayesianModule with its data "
-                f"in tensors; here {reason or 'the module is not one'}. Change that, or use sghmc with chains=1 and "
-                "pool runs of several seeds with Posterior.load."
-            )
-        return ClosureSource(trainer, module, self.settings, reason)
-
-    def _choose_directory(self, trainer: Any) -> Path:
-        log_dir = trainer.log_dir if trainer.loggers else None  # It broadcasts, so every rank must ask.
-        if self.settings.directory:
-            return Path(self.settings.directory)
-        if self._saved:
-            beside = Path(trainer.ckpt_path).parent
-            return beside if (beside / "samples").is_dir() else Path(self._saved["directory"])
-        root = Path(log_dir or trainer.default_root_dir)
-        return (
-            root
-            if root.name.startswith("version_")
-            else root / time.strftime(f"sgmcmc_%Y-%m-%d_%H-%M-%S_{os.getpid()}")
-        )
 
     def _open(self, trainer: Any, run: Run, started: float) -> None:
         assert self._cleanup

@@ -37,13 +37,7 @@ class WarmUp:
 
 class Chain:
     def __init__(
-        self,
-        weights: Weights,
-        potential: Potential,
-        kernel: Kernel,
-        plan: Plan,
-        temperature: float,
-        seed: int,
+        self, weights: Weights, potential: Potential, kernel: Kernel, plan: Plan, temperature: float, seed: int
     ) -> None:
         self.weights, self.potential, self.kernel, self.plan = weights, potential, kernel, plan
         self.temperature, self.seed = temperature, seed
@@ -62,10 +56,7 @@ class Chain:
         self.sample: Callable[[], tuple[Tensor, Tensors]] = lambda: (weights.position, weights.buffers())
         self.on_draw: Callable[[int, Tensors], None] = lambda index, draw: None
         self.noise = Noise(self.position, seed)
-        self.temperatures = (
-            self.position.new_zeros(()),
-            self.position.new_tensor(temperature),
-        )  # Noise off, on.
+        self.temperatures = (self.position.new_zeros(()), self.position.new_tensor(temperature))  # Noise off, on.
         self._silence = self.temperatures[0].expand_as(self.position)
         self._scales = lru_cache(2)(
             lambda block: plan.schedule.scale(block * LOOKAHEAD + np.arange(2 * LOOKAHEAD), plan.horizon)
@@ -162,11 +153,8 @@ class Chain:
         """η for the next steps."""
         block, index = divmod(self.step, LOOKAHEAD)
         if self._ahead[:2] != (block, self.step_size):
-            self._ahead = (
-                block,
-                self.step_size,
-                torch.from_numpy(self._scales(block) * self.step_size).to(self.position),
-            )
+            sizes = torch.from_numpy(self._scales(block) * self.step_size).to(self.position)
+            self._ahead = block, self.step_size, sizes
         return self._ahead[2][index : index + count]
 
     def add_gibbs_step(
@@ -229,10 +217,7 @@ class Chain:
             buffer.copy_(state["buffers"][name])
         self.state.momentum, self.state.extra = state["kernel"]["momentum"], state["kernel"]["extra"]
         if state["coordinates"]:
-            self.coordinates, self.state.position = (
-                Coordinates(**state["coordinates"]),
-                state["kernel"]["position"],
-            )
+            self.coordinates, self.state.position = (Coordinates(**state["coordinates"]), state["kernel"]["position"])
         self.potential.load_state_dict(state["potential"])
         self.readings.load_state_dict(state["readings"])
 

@@ -51,10 +51,7 @@ class ClosureSource(Source):
 
     def workload(self) -> Workload:
         trainer, loader = self.trainer, self.trainer.train_dataloader
-        num_data, accumulate = (
-            loaders.count_data(loader, self.settings.num_data),
-            trainer.accumulate_grad_batches,
-        )
+        num_data, accumulate = loaders.count_data(loader, self.settings.num_data), trainer.accumulate_grad_batches
         self._nominal_rows = getattr(loader, "batch_size", None)
         if isinstance(loader, Batches):
             if loader.batch_size % trainer.world_size:
@@ -62,10 +59,8 @@ class ClosureSource(Source):
             self._nominal_rows = loader.batch_size // trainer.world_size
         batch_size = self._nominal_rows and min(self._nominal_rows * accumulate * trainer.world_size, num_data)
         if math.isfinite(trainer.num_training_batches):
-            epoch, steps = (
-                math.ceil(trainer.num_training_batches / accumulate),
-                int(trainer.estimated_stepping_batches),
-            )
+            epoch = math.ceil(trainer.num_training_batches / accumulate)
+            steps = int(trainer.estimated_stepping_batches)
             self._check_coverage(loader, epoch)
         else:
             if trainer.max_steps < 0 and not batch_size:
@@ -113,8 +108,7 @@ class ClosureSource(Source):
             loss.register_hook(lambda gradient, factor=self._rows / self._unit: gradient * factor)
         self._window_rows += self._rows
         self._loss.add_(
-            loss.detach().reshape(1),
-            alpha=self._rows * accumulate / (self._scaler.get_scale() if self._scaler else 1),
+            loss.detach().reshape(1), alpha=self._rows * accumulate / (self._scaler.get_scale() if self._scaler else 1)
         )
 
     def after_backward(self) -> None:

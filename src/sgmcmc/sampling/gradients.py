@@ -118,16 +118,5 @@ def _without_overhead(traced: torch.fx.GraphModule) -> Callable[..., Any]:
 # Tensor methods that take their operator's arguments as they are, at a third of the cost of a call.
 _METHODS = {
     *("add", "sub", "mul", "div", "neg", "pow", "exp", "log", "bmm", "mm", "relu", "sigmoid", "clone"),
-    *(
-        "view",
-        "expand",
-        "squeeze",
-        "unsqueeze",
-        "transpose",
-        "permute",
-        "t",
-        "sum",
-        "mean",
-        "split_with_sizes",
-    ),
+    *("view", "expand", "squeeze", "unsqueeze", "transpose", "permute", "t", "sum", "mean", "split_with_sizes"),
 }

@@ -113,9 +113,5 @@ def _in_order(loader: DataLoader) -> DataLoader:
     sampler = index_sampler(loader)
     rows = sorted(sampler.indices) if isinstance(sampler, torch_data.SubsetRandomSampler) else None
     return DataLoader(
-        loader.dataset,
-        loader.batch_size,
-        sampler=rows,
-        collate_fn=loader.collate_fn,
-        num_workers=loader.num_workers,
+        loader.dataset, loader.batch_size, sampler=rows, collate_fn=loader.collate_fn, num_workers=loader.num_workers
     )

@@ -60,7 +60,7 @@ class Monitor:
         self._log(values)
         if self._tuning and chain.step >= chain.plan.warm_up:
             self._tuning = False
-            self.display.console.print(f"The warm-up chose: {self.run.choices()}", soft_wrap=True)
+            self.display.console.print(f"The warm-up chose: {self.run.overrides()}", soft_wrap=True)
         if self._compiling and (fast := self.run.fast) and fast.preparing_seconds:
             self._compiling = False
             self.seconds["compiling"] += fast.preparing_seconds
@@ -111,7 +111,7 @@ class Monitor:
             "chains": chains,
             "temperature": float(run.settings.temperature),
             "seconds": dict(self.seconds),
-            "chosen": run.choices() if run.automatic else None,
+            "chosen": run.overrides() if run.automatic else None,
             "metrics": {},
             "warnings": [],
         } | entries
@@ -120,10 +120,7 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         self._clock("sampling")
-        return {
-            "seconds": self.seconds,
-            "evaluations": {name: e.state_dict() for name, e in self.evaluations.items()},
-        }
+        return {"seconds": self.seconds, "evaluations": {name: e.state_dict() for name, e in self.evaluations.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.seconds |= state["seconds"]

@@ -32,12 +32,7 @@ class Plan:
 
     @classmethod
     def new(
-        cls,
-        schedule: Schedule,
-        steps: int,
-        burn_in: float | None,
-        samples: int | None,
-        usual_samples: int | None,
+        cls, schedule: Schedule, steps: int, burn_in: float | None, samples: int | None, usual_samples: int | None
     ) -> "Plan":
         """Without `samples`, keep `usual_samples` if they fit; without those, the end of each cycle."""
         if burn_in is None:

@@ -1,14 +1,31 @@
-"""A run's side of the store: what goes into the manifest, and into each shard."""
+"""A run's side of the store: its folder, and what goes into the manifest and each shard."""
 
+import os
 import shutil
+import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from sgmcmc import __version__, store
 from sgmcmc.errors import SettingError, StoreError
 from sgmcmc.functional import Tensors
 from sgmcmc.models.bayesian import BayesianModule
-from sgmcmc.sampling.run import Run, refuse_changes
+from sgmcmc.sampling.refusals import refuse_changes
+from sgmcmc.sampling.run import Run
+
+
+def choose_directory(trainer: Any, given: str | os.PathLike[str] | None, resumed: str | None) -> Path:
+    """Every rank calls this, and gets the first one's answer."""
+    log_dir = trainer.log_dir if trainer.loggers else None  # It broadcasts too.
+    if given:
+        directory = Path(given)
+    elif resumed:
+        beside = Path(trainer.ckpt_path).parent
+        directory = beside if (beside / "samples").is_dir() else Path(resumed)
+    elif not (directory := Path(log_dir or trainer.default_root_dir)).name.startswith("version_"):
+        directory /= time.strftime(f"sgmcmc_%Y-%m-%d_%H-%M-%S_{os.getpid()}")
+    return Path(trainer.strategy.broadcast(str(directory)))
 
 
 def open_store(run: Run, directory: Path, run_id: str | None, restart: bool) -> store.Writer:
@@ -24,10 +41,7 @@ def open_store(run: Run, directory: Path, run_id: str | None, restart: bool) -> 
         "draws": len(run.plan.kept),
         "quantities": [*_quantities(run, example), *run.chain.potential.quantities()],
     }
-    needed, free = (
-        disk_needed(run) * (1 - run.chain.draws / len(run.plan.kept)),
-        shutil.disk_usage(directory).free,
-    )
+    needed, free = disk_needed(run) * (1 - run.chain.draws / len(run.plan.kept)), shutil.disk_usage(directory).free
     if needed > free:
         raise StoreError(f"The samples need {needed / 1e9:.1f} GB and {directory} has {free / 1e9:.1f}: keep fewer.")
     if not run_id and not (restart and (directory / "samples" / "manifest.json").exists()):
@@ -67,11 +81,6 @@ def _unpack(run: Run, initial_buffers: Tensors, draws: Tensors) -> Tensors:
         "parameter": parameters,
         "buffer": {name: buffer for name, buffer in buffers.items() if (buffer != initial_buffers[name]).any()},
         "quantity": _quantities(run, parameters | buffers),
-        "draw": {
-            "step": step.long(),
-            "step_size": step_size,
-            "temperature": temperature,
-            "cycle": cycle.long(),
-        },
+        "draw": {"step": step.long(), "step_size": step_size, "temperature": temperature, "cycle": cycle.long()},
     }
     return draws | {f"{kind}/{name}": tensor for kind, group in groups.items() for name, tensor in group.items()}

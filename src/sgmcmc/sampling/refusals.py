@@ -1,9 +1,15 @@
-"""Trainer options and module features under which no sampler can give the right distribution."""
+"""Trainer options, module features and settings under which a run cannot give the right distribution."""
 
 from typing import Any
 
 from sgmcmc.errors import SettingError
 from sgmcmc.flavours import is_a, overrides
+from sgmcmc.kernels import VI, CorrectedKernel
+from sgmcmc.sampling.mass import DENSE_LIMIT
+from sgmcmc.sampling.plan import Plan
+from sgmcmc.sampling.settings import Settings
+
+METROPOLIS_LIMIT = 1000
 
 
 def refuse_unsupported(trainer: Any, module: Any) -> None:
@@ -33,3 +39,33 @@ def refuse_unsupported(trainer: Any, module: Any) -> None:
     for message, found in faults.items():
         if found:
             raise SettingError(f"{message}.")
+
+
+def refuse_unsuitable(settings: Settings, plan: Plan, size: int, chance: list[str]) -> None:
+    """A method that does not suit a model of `size` parameters, whose loss depends on `chance`."""
+    name = type(settings.kernel).__name__
+    corrected = isinstance(settings.kernel, CorrectedKernel)
+    if chance and (corrected or settings.control_variates):
+        raise SettingError(
+            f"{name if corrected else 'control_variates'} needs an exact U, and with {' and '.join(chance)} "
+            "there is none. Use sghmc or csghmc, without control variates."
+        )
+    if name == "Metropolis" and size > METROPOLIS_LIMIT:
+        raise SettingError(
+            f"Metropolis cannot explore {size:,} parameters (its limit is {METROPOLIS_LIMIT:,}). Use sghmc."
+        )
+    if isinstance(settings.mass, str) and settings.mass == "dense" and size > DENSE_LIMIT:
+        raise SettingError(f"A dense mass is for at most {DENSE_LIMIT:,} parameters, not {size:,}. Use 'diagonal'.")
+    if settings.kernel.approximation and (settings.mass is not None or settings.control_variates):
+        raise SettingError(f"{name} takes no mass and no control variates.")
+    if (corrected or isinstance(settings.kernel, VI)) and not all(map(plan.has_noise, [0, plan.warm_up // 2])):
+        raise SettingError(f"{name} has no noiseless phase: set the schedule's exploration and warm_start to 0.")
+
+
+def refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
+    for name, value in before.items():
+        if now.get(name) != value:
+            raise SettingError(
+                f"Cannot resume with a different {name}: the run has {value}, and now it is {now.get(name)}. "
+                "Restore it, or start a new run."
+            )

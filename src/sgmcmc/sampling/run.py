@@ -9,27 +9,28 @@ from torch import nn
 
 from sgmcmc.data.tensors import BatchOrder, Split, checksum
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import BATCHED_SIZE, moved_to
-from sgmcmc.kernels import VI, Auto, CorrectedKernel
+from sgmcmc.functional import moved_to
+from sgmcmc.kernels import Auto, CorrectedKernel
 from sgmcmc.models.bayesian import BayesianModule
 from sgmcmc.priors import GaussianGamma
+from sgmcmc.sampling.auto import choices
 from sgmcmc.sampling.auto.gaussian import GaussianTuner, Laplace, fit_laplace
-from sgmcmc.sampling.auto.online import DESCENT, NETWORK, SHALLOW, SHALLOW_RESHUFFLED, SMALL_MODEL, OnlineTuner, Style
+from sgmcmc.sampling.auto.online import DESCENT, OnlineTuner
 from sgmcmc.sampling.auto.steps import Tuner
 from sgmcmc.sampling.chain import Chain
 from sgmcmc.sampling.collectors import attach_collector
 from sgmcmc.sampling.fast.steps import FastSteps
-from sgmcmc.sampling.mass import DENSE_LIMIT, given_root
+from sgmcmc.sampling.mass import given_root
 from sgmcmc.sampling.plan import Plan
 from sgmcmc.sampling.potential import Potential, choose_prior
+from sgmcmc.sampling.refusals import refuse_changes, refuse_unsuitable
 from sgmcmc.sampling.settings import Settings, Workload
 from sgmcmc.sampling.target import ResidentTarget
 from sgmcmc.sampling.warm_up import LEAST_STEPS, LearnAnchor, LearnMass, LearnNoise, discount_noise
-from sgmcmc.sampling.weights import Weights, is_deep, random_layers
+from sgmcmc.sampling.weights import Weights, random_layers
 from sgmcmc.schedules import Constant, Cyclical
 
 SMALL = 500  # Up to this many parameters, each is reported by name.
-METROPOLIS_LIMIT = 1000
 DISK = 2 * 10**9  # Bytes that the usual number of samples may take.
 
 
@@ -37,19 +38,14 @@ class Run:
     """`data` is the training set if it is resident. `saved` is an earlier `state_dict`."""
 
     def __init__(
-        self,
-        settings: Settings,
-        module: nn.Module,
-        workload: Workload,
-        data: Split | None,
-        seed: int,
-        saved: Any,
+        self, settings: Settings, module: nn.Module, workload: Workload, data: Split | None, seed: int, saved: Any
     ) -> None:
         self.settings, self.module, self.workload, self.seed = settings, module, workload, seed
         self.prior, self.prior_text = choose_prior(module, settings.prior)
         self.likelihood = module.likelihood if isinstance(module, BayesianModule) else settings.likelihood
         self.automatic = isinstance(settings.kernel, Auto)
-        self.weights = Weights(module, settings.chains or self._usual_chains(data))
+        usual_chains = choices.usual_chains(module, workload.batch_size or 1) if self.automatic and data else 1
+        self.weights = Weights(module, settings.chains or usual_chains)
         # The weights of a network with a hidden layer mean nothing one by one.
         layers = sum(parameter.ndim > 1 for parameter in self.weights.parameters.values())
         self.small = self.weights.size <= SMALL and layers <= 1
@@ -62,15 +58,17 @@ class Run:
             self.weights.reinitialise(seed)
         laplace = None if saved else self._laplace(potential)
         self.gaussian = saved["gaussian"] if saved else laplace is not None
+        self._style = choices.style_of(module, self.small, data is not None)
         if self.automatic:
             horizon = saved["plan"]["segments"][0][0] if saved else workload.steps
-            self.settings = _completed(settings, self.gaussian, self._style.cycles, horizon)
+            cycles = saved["method"]["schedule"] == "Cyclical" if saved else self._style.cycles and not self.gaussian
+            self.settings = choices.completed(settings, self.gaussian, cycles, horizon)
         if saved:
             refuse_changes(saved["method"], self._method())
         self.plan = self._plan(saved)
         self.chain = Chain(self.weights, potential, settings.kernel, self.plan, settings.temperature, seed)
         self.chain.centres = self.small
-        self._check()
+        refuse_unsuitable(self.settings, self.plan, self.weights.size, self.chance)
         self.tuner = self._equip()
         if saved:
             self._load(saved)
@@ -94,7 +92,7 @@ class Run:
         kernel = self.settings.kernel
         return float(kernel.retention(self.chain.state) if isinstance(kernel, Auto) else getattr(kernel, "momentum", 0))
 
-    def choices(self) -> str:
+    def overrides(self) -> str:
         """What Auto settled on, as overrides that repeat it."""
         settings = self.settings
         chosen = {
@@ -159,20 +157,6 @@ class Run:
             "seed": self.seed,
         }
 
-    @property
-    def _style(self) -> Style:
-        if self.small or is_deep(self.module):
-            return SMALL_MODEL if self.small else NETWORK
-        return SHALLOW_RESHUFFLED if self.target else SHALLOW
-
-    def _usual_chains(self, data: Split | None) -> int:
-        """Several, where a step's cost is mostly overhead."""
-        size = sum(parameter.numel() for parameter in self.module.parameters())
-        if not self.automatic or data is None or size > BATCHED_SIZE:
-            return 1
-        work = size * (self.workload.batch_size or 1)
-        return 16 if work <= 2**15 else 4 if work <= 2**20 else 1
-
     def _laplace(self, potential: Potential) -> Laplace | None:
         mass = self.settings.mass
         free = mass is None or (isinstance(mass, str) and mass == "dense")
@@ -209,28 +193,6 @@ class Run:
         chains, device = len(self.weights.position), self.weights.position.device
         order = BatchOrder(len(data), self.workload.batch_size, self.seed, chains, independent, device)
         return ResidentTarget(self.module, self.weights, data.to(device), order)
-
-    def _check(self) -> None:
-        settings, size = self.settings, self.weights.size
-        name = type(settings.kernel).__name__
-        corrected = isinstance(settings.kernel, CorrectedKernel)
-        if self.chance and (corrected or settings.control_variates):
-            raise SettingError(
-                f"{name if corrected else 'control_variates'} needs an exact U, and with {' and '.join(self.chance)} "
-                "there is none. Use sghmc or csghmc, without control variates."
-            )
-        if name == "Metropolis" and size > METROPOLIS_LIMIT:
-            raise SettingError(
-                f"Metropolis cannot explore {size:,} parameters (its limit is {METROPOLIS_LIMIT:,}). Use sghmc."
-            )
-        if isinstance(settings.mass, str) and settings.mass == "dense" and size > DENSE_LIMIT:
-            raise SettingError(f"A dense mass is for at most {DENSE_LIMIT:,} parameters, not {size:,}. Use 'diagonal'.")
-        if settings.kernel.approximation and (settings.mass is not None or settings.control_variates):
-            raise SettingError(f"{name} takes no mass and no control variates.")
-        if (corrected or isinstance(settings.kernel, VI)) and not all(
-            map(self.plan.has_noise, [0, self.plan.warm_up // 2])
-        ):
-            raise SettingError(f"{name} has no noiseless phase: set the schedule's exploration and warm_start to 0.")
 
     def _equip(self) -> Tuner | None:
         settings, chain, target = self.settings, self.chain, self.target
@@ -274,23 +236,3 @@ class Run:
             if isinstance(mass, str):
                 raise SettingError("A given noise_estimate does not go with a learned mass: use 'fisher'.")
             discount_noise(self.chain, torch.full_like(self.weights.position, estimate))
-
-
-def _completed(settings: Settings, gaussian: bool, cycles: bool, steps: int) -> Settings:
-    """Auto's choices for what the user left open. Cycles alternate fast, hot moves with accurate ones."""
-    cyclical = Cyclical(cycles=min(5, steps), shape="linear", noise_throughout=True)
-    return replace(
-        settings,
-        schedule=settings.schedule or (cyclical if cycles and not gaussian else Constant()),
-        burn_in=0.2 if settings.burn_in is None else settings.burn_in,
-        mass=("dense" if gaussian else "diagonal") if settings.mass is None else settings.mass,
-    )
-
-
-def refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
-    for name, value in before.items():
-        if now.get(name) != value:
-            raise SettingError(
-                f"Cannot resume with a different {name}: the run has {value}, and now it is {now.get(name)}. "
-                "Restore it, or start a new run."
-            )

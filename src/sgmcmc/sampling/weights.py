@@ -30,14 +30,8 @@ class Weights:
         self.position = self._flattened().repeat(chains, 1)
         stored = module.state_dict().keys()
         self._buffer_names = [name for name, _ in module.named_buffers() if name in stored]
-        self._buffers = (
-            {
-                name: module.get_buffer(name).expand(chains, *module.get_buffer(name).shape).clone()
-                for name in self._buffer_names
-            }
-            if chains > 1
-            else {}
-        )
+        shared = {name: module.get_buffer(name) for name in self._buffer_names if chains > 1}
+        self._buffers = {name: buffer.expand(chains, *buffer.shape).clone() for name, buffer in shared.items()}
         self._rows = [list(self.views(row).values()) for row in self.position]
 
     def views(self, flat: Tensor) -> Tensors:
@@ -131,12 +125,6 @@ def frozen_norms(module: nn.Module, inside_frozen: bool = False) -> list[nn.Modu
     frozen = not any(trainable) if trainable else inside_frozen
     own = [module] if frozen and getattr(module, "track_running_stats", False) else []
     return own + [norm for child in module.children() for norm in frozen_norms(child, frozen)]
-
-
-def is_deep(module: nn.Module) -> bool:
-    """Whether weight matrices feed one another, unlike those of a regression or tables of latent factors."""
-    layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
-    return sum(any(p.ndim > 1 and p.requires_grad for p in layer.parameters(False)) for layer in layers) > 1
 
 
 def random_layers(module: nn.Module) -> list[str]:

@@ -90,12 +90,7 @@ def gaussian_grid(runs: list[StoredRun]) -> Drawing:
             modes = found[: len(found) // chains * chains].unflatten(0, (-1, chains)).any(1).sum(1).double()
             se = modes.std().item() / len(modes) ** 0.5
             rows.append(
-                {
-                    "sampler": run.label,
-                    "chains": chains,
-                    "modes found": modes.mean().item(),
-                    "standard error": se,
-                }
+                {"sampler": run.label, "chains": chains, "modes found": modes.mean().item(), "standard error": se}
             )
             panel.plot(*np.meshgrid(*2 * [np.arange(-4, 5, 2)]), "+", color="0.6")
             panel.plot(*draws[:chains, ::10].flatten(0, 1).T, ".", ms=1, alpha=0.4)

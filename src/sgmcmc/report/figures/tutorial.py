@@ -65,11 +65,7 @@ def cifar(runs: list[StoredRun]) -> Drawing:
     axes[0, 1].legend()
     keys = ["test/last/accuracy", "test/last/nll", "test/accuracy", "test/nll"]
     rows = [
-        {
-            "run": run.label,
-            "samples": run.summary["samples"],
-            **{key: run.summary["metrics"][key] for key in keys},
-        }
+        {"run": run.label, "samples": run.summary["samples"], **{key: run.summary["metrics"][key] for key in keys}}
         for run in runs
     ]
     return figure, rows

@@ -5,31 +5,18 @@ Hessian of U. So the same squares give the mass, the gradient noise and a bound 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sgmcmc.kernels import Auto
+from sgmcmc.sampling.auto.choices import Style
 from sgmcmc.sampling.auto.steps import BACK_OFF, Geometry, Tuner, next_multiple
 from sgmcmc.sampling.chain import Chain
 from sgmcmc.sampling.mass import inverse_root
 
-
-class Style(NamedTuple):
-    """`heat` is the share of T that gradient noise may add; with `cycles`, draws get about a quarter of it."""
-
-    heat: float
-    cycles: bool = True
-    mass_power: float = 1.0
-    reshuffled: bool = False  # Every pass over the data is known to be a fresh shuffle.
-
-
-SMALL_MODEL = SHALLOW = Style(0.1)
-SHALLOW_RESHUFFLED = Style(0.04, cycles=False, reshuffled=True)
-NETWORK = Style(0.3, mass_power=0.5)  # The whole Fisher makes the first layers so heavy that they learn no features.
-
-EXCESS_LOSS = 0.3  # Nats for each datum that this heat may cost, which binds where weights outnumber data.
+EXCESS_LOSS = 0.3  # Nats for each datum that the heat may cost, which binds where weights outnumber data.
 UPDATES, LOOKS = 30, 1000
 GROWTH = 8  # Of the step size, from one update to the next.
 DESCENT = 6  # The first sixth of the warm-up looks for a start.

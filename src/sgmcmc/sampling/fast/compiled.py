@@ -44,7 +44,7 @@ class CompiledSteps(FastSteps):
         if any(name in graphs[0].code for name in _SCATTERS):
             options["cpp.threads"] = 1
             chain.noise.use_idle_core()
-        self._compiled: Any = torch._inductor.compile(graphs[0], inputs, options=options)
+        self._compiled: Any = torch._inductor.compile(graphs[0], [*inputs], options=options)
         return lambda: self._steps(*inputs), lambda: self._compiled(*inputs)
 
     def _take(self, count: int, hot: bool) -> Tensor:

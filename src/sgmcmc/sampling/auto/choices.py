@@ -1,0 +1,49 @@
+"""What Auto decides from the model's kind and size, before it has seen a gradient."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import nn
+
+from sgmcmc.functional import BATCHED_SIZE
+from sgmcmc.sampling.settings import Settings
+from sgmcmc.schedules import Constant, Cyclical
+
+
+class Style(NamedTuple):
+    """`heat` is the share of T that gradient noise may add; with `cycles`, draws get about a quarter of it."""
+
+    heat: float
+    cycles: bool = True
+    mass_power: float = 1.0
+    reshuffled: bool = False  # Every pass over the data is known to be a fresh shuffle.
+
+
+def style_of(module: nn.Module, small: bool, resident: bool) -> Style:
+    if not small and _is_deep(module):
+        # The whole Fisher makes the first layers so heavy that they learn no features.
+        return Style(0.3, mass_power=0.5)
+    return Style(0.04, cycles=False, reshuffled=True) if resident and not small else Style(0.1)
+
+
+def usual_chains(module: nn.Module, batch_size: int) -> int:
+    """On resident data: several, where a step's cost is mostly overhead."""
+    size = sum(parameter.numel() for parameter in module.parameters())
+    return 1 if size > BATCHED_SIZE or size * batch_size > 2**20 else 4 if size * batch_size > 2**15 else 16
+
+
+def completed(settings: Settings, gaussian: bool, cycles: bool, steps: int) -> Settings:
+    """With what the user left open filled in. Cycles alternate fast, hot moves with accurate ones."""
+    schedule = Cyclical(cycles=min(5, steps), shape="linear", noise_throughout=True) if cycles else Constant()
+    return replace(
+        settings,
+        schedule=settings.schedule or schedule,
+        burn_in=0.2 if settings.burn_in is None else settings.burn_in,
+        mass=("dense" if gaussian else "diagonal") if settings.mass is None else settings.mass,
+    )
+
+
+def _is_deep(module: nn.Module) -> bool:
+    """Whether weight matrices feed one another, unlike those of a regression or tables of latent factors."""
+    layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+    return sum(any(p.ndim > 1 and p.requires_grad for p in layer.parameters(False)) for layer in layers) > 1
