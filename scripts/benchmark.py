@@ -39,6 +39,7 @@ def train(name, device, chains=1):
     settings |= {"sampler.chains": chains, "data.batch_size": workload.batch_size, "trainer.accelerator": device}
     with tempfile.TemporaryDirectory() as run:
         settings |= {"trainer.max_steps": workload.steps[device], "hydra.run.dir": run}
+        settings |= {"trainer.check_val_every_n_epoch": 10**6, "sampler.samples": 20}  # Scoring is not timed.
         _, wall = python(HERE.parent / "train.py", *(f"{key}={value}" for key, value in settings.items()))
         seconds = json.loads(Path(run, "summary.json").read_text())["seconds"]
     stepping = seconds["sampling"] - seconds.get("compiling", 0)

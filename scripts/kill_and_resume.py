@@ -24,6 +24,7 @@ JOB = [
     "model.prior=gaussian_gamma",
     "data.batch_size=8",
     "sampler.samples=400",
+    "trainer.accelerator=cpu",
 ]
 
 

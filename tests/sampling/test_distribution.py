@@ -206,7 +206,7 @@ def test_both_sources_give_the_same_chain(outputs):
             "steps": 30,
             "samples": 4,
             "directory": directory,
-            "trainer": trainer,
+            "trainer": trainer | {"accelerator": "cpu"},  # A GPU shuffles in its own way.
         }
         return fit(module, loader, SGHMC(0.01 / outputs), **options)
 
@@ -228,6 +228,7 @@ def test_compiled_steps_give_the_same_chain(monkeypatch):
             "chains": 2,
             "mass": "diagonal",
         }
+        options["trainer"] = {"accelerator": "cpu"}
         return fit(module, problem.loader(16), SGHMC(0.002), directory=directory, compile=compile, **options)
 
     plain = run("plain", False)

@@ -74,14 +74,15 @@ def at_step(monkeypatch):
     """Arrange for something to happen once, in the middle of a given step."""
 
     def arrange(step, action):
-        move, pending = Chain.move, [action]
+        end_step, pending = Chain.end_step, [action]
 
-        def interrupted(chain, *arguments):
+        def interrupted(chain, **options):
             if chain.step + 1 == step and pending:
                 pending.pop()()
-            move(chain, *arguments)
+            end_step(chain, **options)
 
-        monkeypatch.setattr(Chain, "move", interrupted)
+        monkeypatch.setattr(Chain, "end_step", interrupted)
+        monkeypatch.setattr("sgmcmc.sampling.fast.replayed.LONGEST", 1)
         monkeypatch.setattr("sgmcmc.sampling.resident.BLOCK_SECONDS", 0)
 
     return arrange

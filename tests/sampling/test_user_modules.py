@@ -277,7 +277,7 @@ def test_sharding_half_weights_and_reweighted_data_are_refused():
         """The real one needs GPUs."""
 
     with pytest.raises(SettingError, match="shards"):
-        fit(Classifier(), class_loader(), KERNEL, steps=1, trainer={"strategy": FSDPStrategy()})
+        fit(Classifier(), class_loader(), KERNEL, steps=1, trainer={"strategy": FSDPStrategy(), "accelerator": "cpu"})
     with pytest.raises(SettingError, match="half precision"):
         fit(Classifier().bfloat16(), class_loader(), KERNEL, steps=1)
     reweighted = class_loader(shuffle=False, sampler=data.WeightedRandomSampler(torch.rand(60), 60))

@@ -264,8 +264,9 @@ class Sampler(Callback):
         self._cleanup.callback(files.lock(self.directory).release)
         store = open_store(run, self.directory, self._saved.get("id"), restart=bool(self.resume_command))
         train = self._source.data or loaders.as_split(trainer.train_dataloader)
+        device = run.target.order.device if run.target else torch.device("cpu")
         with seeds.preserved_randomness():
-            held_out = loaders.held_out(trainer, train) if run.likelihood and self._source.validates else {}
+            held_out = loaders.held_out(trainer, train, device) if run.likelihood and self._source.validates else {}
         bar = self._source.data is not None or not trainer.progress_bar_callback
         display = Display(quiet=not self.verbose, bar=bar)
         self._cleanup.callback(display.stop)

@@ -57,6 +57,8 @@ class Evaluation:
         return {"draws": self.draws, "mixtures": mixtures, "trace": self.trace, "targets": self._targets}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if isinstance(self.batches, list) and len(self.batches) != len(state["mixtures"]):
+            return  # Another kind of device has other batches. The average is then read from the store again.
         self.draws, self.trace, self._targets = state["draws"], state["trace"], state["targets"]
         self.mixtures = [Mixture(**mixture) for mixture in state["mixtures"]]
 

@@ -91,19 +91,22 @@ def fingerprint(loader: Any) -> str | None:
     return checksum(*tensors) if (tensors := tensors_of(loader)) else None
 
 
-def held_out(trainer: Any, train: Split | None) -> dict[str, Any]:
-    """Batches to score, in a fixed order and never divided among ranks."""
+def held_out(trainer: Any, train: Split | None, device: torch.device) -> dict[str, Any]:
+    """Batches to score, in a fixed order and never divided among ranks. Tensors are kept on `device`."""
     batches: dict[str, Any] = {}
     source = trainer.fit_loop.epoch_loop.val_loop._data_source
     if isinstance(trainer.datamodule, TensorData):
-        batches = {name: split.chunks() for name, split in trainer.datamodule.splits.items() if name != "train"}
+        batches = {
+            name: part.to(device).chunks() for name, part in trainer.datamodule.splits.items() if name != "train"
+        }
     elif source.is_defined() and isinstance(loader := source.dataloader(), DataLoader):
-        batches["val"] = split.chunks() if (split := as_split(loader)) else _in_order(loader)
+        batches["val"] = split.to(device).chunks() if (split := as_split(loader)) else _in_order(loader)
         first = next(iter(batches["val"]))
         if not (isinstance(first, list | tuple) and len(first) == 2):
             raise SettingError("To be scored with a likelihood, validation batches must be (input, target) pairs.")
     if train and "val" in batches:
-        batches["train"] = train.take(shuffled_rows(len(train))[:TRAIN_SCORED].to(train.targets.device)).chunks()
+        rows = shuffled_rows(len(train))[:TRAIN_SCORED].to(train.targets.device)
+        batches["train"] = train.take(rows).to(device).chunks()
     return batches
 
 
