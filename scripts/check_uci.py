@@ -4,6 +4,7 @@ python scripts/check_uci.py FOLDER [NAME ...]
 
 FOLDER holds NAME.csv, with the target in column y, and NAME-test-rows.json: a list of row numbers for each split.
 Both train on the same rows. A tenth of the others picks the MAP's weight decay, step size, stopping point and noise.
+So few rows give a poor noise level, so the MAP is also scored with the one that suits its test errors best.
 """
 
 import argparse
@@ -70,7 +71,7 @@ def tuned_map(path, test_rows):
         if step % 100 == 0:
             errors += zip(*(squared_errors(*data[name]).tolist() for name in ("val", "test")), strict=True)
     variance, test_error = min(errors)
-    return -(math.log(2 * math.pi * variance * unit**2) + test_error / variance) / 2
+    return [-(math.log(2 * math.pi * noise * unit**2) + test_error / noise) / 2 for noise in (variance, test_error)]
 
 
 def mean_and_error(values):
@@ -83,16 +84,12 @@ def main():
     parser.add_argument("names", nargs="*", default=["concrete", "energy", "yacht"])
     options = parser.parse_args()
     for name in options.names:
-        path, splits = (
-            options.folder / f"{name}.csv",
-            json.loads((options.folder / f"{name}-test-rows.json").read_text()),
-        )
-        auto, flagged, point = np.array([(*sampled(path, rows), tuned_map(path, rows)) for rows in splits]).T
-        print(
-            f"{name}: auto {mean_and_error(auto)}, MAP {mean_and_error(point)}, gain {mean_and_error(auto - point)}; "
-            f"ahead in {(auto > point).sum()} of {len(splits)} splits; {flagged.sum():.0f} runs called unreliable",
-            flush=True,
-        )
+        path = options.folder / f"{name}.csv"
+        splits = json.loads((options.folder / f"{name}-test-rows.json").read_text())
+        auto, flagged, *points = np.array([(*sampled(path, rows), *tuned_map(path, rows)) for rows in splits]).T
+        print(f"{name}: auto {mean_and_error(auto)}; {flagged.sum():.0f} of {len(splits)} runs called unreliable")
+        for title, point in zip(["MAP", "MAP with the test set's noise"], points, strict=True):
+            print(f"  {title} {mean_and_error(point)}, auto's gain {mean_and_error(auto - point)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,19 +28,19 @@ class Categorical(Likelihood):
     """Outputs are logits [batch, classes]. A single logit is class 1 against class 0."""
 
     def nll(self, output: Tensor, target: Tensor) -> Tensor:
-        logits = self._logits(output)
+        logits = output.unsqueeze(1) if output.ndim == 1 else output
         labels = target.long().reshape(logits.shape[:1] + logits.shape[2:])
-        return _per_datum(functional.cross_entropy(logits, labels, reduction="none"))
+        if logits.shape[1] > 1:
+            return _per_datum(functional.cross_entropy(logits, labels, reduction="none"))
+        # Looked up, so that a label other than 0 and 1 is an error.
+        signs = torch.arange(1, -2, -2, dtype=logits.dtype, device=logits.device).index_select(0, labels.flatten())
+        return _per_datum(functional.softplus(logits.squeeze(1) * signs.view_as(labels)))
 
     def moments(self, output: Tensor) -> Tensor:
-        return self._logits(output).softmax(1).movedim(1, -1)
-
-    @staticmethod
-    def _logits(output: Tensor) -> Tensor:
-        if output.ndim == 1 or output.shape[1] == 1:
-            logit = output.unsqueeze(1) if output.ndim == 1 else output
-            return torch.cat([torch.zeros_like(logit), logit], 1)
-        return output
+        logits = output.unsqueeze(1) if output.ndim == 1 else output
+        if logits.shape[1] == 1:
+            logits = torch.cat([torch.zeros_like(logits), logits], 1)
+        return logits.softmax(1).movedim(1, -1)
 
 
 class Normal(Likelihood):

@@ -66,6 +66,9 @@ def test_one_logit_is_a_binary_classifier():
     logits, labels = torch.randn(9, 1), torch.randint(2, [9])
     expected = nn.functional.binary_cross_entropy_with_logits(logits[:, 0], labels.float(), reduction="none")
     torch.testing.assert_close(Categorical().nll(logits, labels), expected)
+    for wrong in (labels + 1, 2 * labels - 1):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            Categorical().nll(logits, wrong)
 
 
 def test_a_regression_predicts_the_mixture(tmp_path):

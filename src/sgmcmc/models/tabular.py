@@ -25,6 +25,10 @@ class _ZeroStart(nn.Linear):
         nn.init.zeros_(self.weight)
         nn.init.zeros_(self.bias)
 
+    def forward(self, inputs: Tensor) -> Tensor:
+        # With the weights on the left, many samples on the same data make one matrix product.
+        return (self.weight @ inputs.t()).t() + self.bias
+
 
 class _AgainstFirstClass(_ZeroStart):
     """The first class's logit is 0, which makes the others identifiable."""
@@ -38,7 +42,7 @@ class LinearModel(BayesianModule):
         features, self.outcomes = len(schema["features"]), schema.get("classes", [None, None])[1:]
         if isinstance(prior, Flat):
             _check_identifiable(schema)
-        layer = _AgainstFirstClass if "classes" in schema else _ZeroStart
+        layer = _AgainstFirstClass if len(self.outcomes) > 1 else _ZeroStart
         super().__init__(layer(features, len(self.outcomes)), likelihood, prior)
         self.schema = schema
         self.double()  # In float32 a tight posterior can be narrower than the weights' rounding.

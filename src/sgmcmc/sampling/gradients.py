@@ -12,6 +12,7 @@ from sgmcmc.sampling.rehearsal import rehearsal
 from sgmcmc.sampling.weights import Weights
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+HEAVY = 2**17  # Rows × data, past which tracing takes longer than the overhead that it saves.
 
 
 class Gradients:
@@ -92,6 +93,9 @@ class Gradients:
                 return function(position + shift, inputs, targets, *buffers)
 
         try:
+            if len(position) * targets.numel() > HEAVY:
+                attempt(plain, 0)
+                return plain
             graph = _without_overhead(attempt(make_fx(plain), 0))
             # A second point shows whether the trace has frozen something that depends on the weights.
             torch.testing.assert_close(attempt(graph, 0.01), attempt(plain, 0.01), equal_nan=True)
