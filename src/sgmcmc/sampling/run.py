@@ -58,7 +58,7 @@ class Run:
             self.weights.reinitialise(seed)
         laplace = None if saved else self._laplace(potential)
         self.gaussian = saved["gaussian"] if saved else laplace is not None
-        self._style = choices.style_of(module, self.small, data is not None)
+        self._style = choices.style_of(module, self.small, data is not None, self.gibbs)
         if self.automatic:
             horizon = saved["plan"]["segments"][0][0] if saved else workload.steps
             cycles = saved["method"]["schedule"] == "Cyclical" if saved else self._style.cycles and not self.gaussian

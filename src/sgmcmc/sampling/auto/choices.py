@@ -19,10 +19,11 @@ class Style(NamedTuple):
     reshuffled: bool = False  # Every pass over the data is known to be a fresh shuffle.
 
 
-def style_of(module: nn.Module, small: bool, resident: bool) -> Style:
+def style_of(module: nn.Module, small: bool, resident: bool, gibbs: bool) -> Style:
     if not small and _is_deep(module):
         # The whole Fisher makes the first layers so heavy that they learn no features.
-        return Style(0.3, mass_power=0.5)
+        # Gibbs steps take heat for a wider prior, which widens the weights again.
+        return Style(0.05 if gibbs else 0.3, mass_power=0.5)
     return Style(0.04, cycles=False, reshuffled=True) if resident and not small else Style(0.1)
 
 
