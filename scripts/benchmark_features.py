@@ -7,6 +7,7 @@ Each case runs in a fork of this process, so the imports are not in its time. Th
 
 import contextlib
 import io
+import logging
 import multiprocessing
 import os
 import resource
@@ -89,6 +90,9 @@ class OwnModule(pl.LightningModule):
     def training_step(self, batch, batch_idx):
         return torch.nn.functional.cross_entropy(self.layer(batch[0]), batch[1])
 
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
 
 def attached(kernel, steps):
     loader = DataLoader(TensorDataset(torch.randn(5000, 100), torch.randint(10, (5000,))), 32, shuffle=True)
@@ -113,7 +117,7 @@ CASES = {f"steps, {path.stem}": with_sampler(path.stem) for path in sorted(CONFI
     "parameters, Gibbs steps": lambda k: network(
         k, "sampler=sghmc", "model.prior=gaussian_gamma", "model.prior.every=1"
     ),
-    "parameters, checkpoints": lambda k: network(k, "sampler=sghmc", "+sampler.checkpoint_seconds=0"),
+    "parameters, checkpoints": lambda k: network(k, "sampler=sghmc", "sampler.checkpoint_seconds=0"),
     "parameters, resume": lambda k: after(network(k, "sampler=sghmc"), lambda: train(["resume=run"])),
     "samples, with diagnostics": lambda k: training(
         *table(), "sampler=sghmc", f"sampler.samples={400 * k}", steps=5000
@@ -181,6 +185,7 @@ def against_bare_passes(samples=200):
 
 def main():
     os.environ["SGMCMC_DATA"] = str(Path(os.environ.get("SGMCMC_DATA", "data")).absolute())
+    logging.disable(logging.INFO)
     wanted = sys.argv[1:] or [""]
     print(f"{'ten times the':30}{'seconds':>16}{'peak MiB':>16}")
     for case in CASES:

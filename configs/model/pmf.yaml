@@ -10,7 +10,7 @@ model:
   noise:
     _target_: sgmcmc.GaussianGamma
     precision: 16.0
-    every: ${tuned.gibbs_every}
+    every: 200  # each redraw reads all the data
 tuned:
   epochs: 250
   momentum: 0.95

@@ -95,6 +95,13 @@ def test_a_strangers_hot_chain_is_told_so():
     assert "× the target temperature: lower lr or raise the batch size" in " ".join(summary()["warnings"])
 
 
+@pytest.mark.parametrize(("lr", "cold"), [(0.001, True), (0.1, False)])
+def test_a_large_model_that_has_not_spread_out_is_told_so(lr, cold):
+    problem = Conjugate(outputs=10_000, sigma=5.0)
+    fit(problem.bayesian(), problem.loader(100), SGLD(lr), steps=100, burn_in=0.4)
+    assert ("have spread to only" in " ".join(summary()["advice"])) == cold
+
+
 def test_arviz_agrees_with_the_summary():
     import arviz_stats
 

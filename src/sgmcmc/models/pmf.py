@@ -39,7 +39,7 @@ class Factorisation(nn.Module):
     def _rows(self, table: Tensor, index: Tensor) -> Tensor:
         if self.training:
             return table.index_select(0, index)
-        return (table.index_select(0, index.clamp_min(0)).t() * (index >= 0)).t()
+        return torch.cat([torch.zeros_like(table[:1]), table]).index_select(0, index + 1)
 
 
 def pmf(schema: dict[str, Any], prior: Prior, noise: GaussianGamma, rank: int = 20) -> BayesianModule:

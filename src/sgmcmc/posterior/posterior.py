@@ -165,16 +165,13 @@ class Posterior:
     ) -> Iterator[tuple[Reader, list[Any]]]:
         """`function(batch)` for every batch, stacked over a group of samples at a time. Reads each sample once."""
         self._check_not_empty()
-        rename = self._names_in(module)
+        rename, rows = self._names_in(module), sum(map(_rows, batches))
         for run in self.runs:
             fixed = moved_to(module, rename(run.fixed()))
             for group in run.states(self._draws):
                 samples = moved_to(module, rename(group))
                 with evaluating(module):
-                    results = [
-                        over_samples(module, samples, fixed, lambda: function(batch), _rows(batch))  # noqa: B023
-                        for batch in batches
-                    ]
+                    results = over_samples(module, samples, fixed, lambda: list(map(function, batches)), rows)
                 yield run, results
 
     def _names_in(self, module: nn.Module) -> Callable[[Tensors], Tensors]:

@@ -11,6 +11,7 @@ from sgmcmc.likelihoods import Normal
 from sgmcmc.metrics import Mixture
 
 GRID = torch.linspace(-9, 9, 129, dtype=torch.float64).sinh()  # In sds: fine at the centre, and very wide.
+PIECE = 2**17
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class NormalAverage:
         for level in levels:
             check_number("a quantile", level, above=0, below=1)
         self.likelihood, self.levels = likelihood, levels
-        self._moments, self._below = Mixture(), Mixture()
+        self._moments = Mixture()
+        self._grid = self._erf_sum = torch.empty(0)
 
     def add(self, moments: Tensor) -> None:
         moments = moments.cpu()
@@ -63,26 +65,31 @@ class NormalAverage:
         self._moments.add(moments)
         if not self.levels:
             return
-        if not self._below.count:
+        if self._moments.count == len(moments):
             mean, epistemic, aleatoric = self._parts()
             self._grid = mean.unsqueeze(-1) + (epistemic + aleatoric).sqrt().unsqueeze(-1) * GRID
-        for part in moments.split(max(1, 2**21 // self._grid.numel())):
-            self._below.add(torch.special.ndtr((self._grid - part[..., :1]) * part[..., 2:].rsqrt()))
+            self._erf_sum = torch.zeros_like(self._grid)
+        # This is most of a prediction's time, so it goes in pieces that stay in the cache.
+        rows = max(1, PIECE // (len(moments) * self._grid[0].numel()))
+        pieces = zip(self._grid.split(rows), self._erf_sum.split(rows), moments.split(rows, 1), strict=True)
+        for grid, total, part in pieces:
+            total += (grid - part[..., :1]).mul_((2 * part[..., 2:]).rsqrt()).erf_().sum(0)
 
     def result(self) -> NormalPrediction:
         offset, unit = self.likelihood.offset, self.likelihood.unit
         mean, epistemic, aleatoric = self._parts()
         sds = [unit * variance.sqrt() for variance in (epistemic + aleatoric, aleatoric, epistemic)]
-        quantiles = {level: offset + unit * self._quantile(level) for level in self.levels}
+        below = (self._erf_sum / self._moments.count).add_(1).div_(2).clamp_(1e-15, 1 - 1e-15)
+        scores = torch.special.ndtri(below, out=below)
+        quantiles = {level: offset + unit * self._quantile(scores, level) for level in self.levels}
         return NormalPrediction(offset + unit * mean, sds[0], sds[1], sds[2], quantiles)
 
     def _parts(self) -> tuple[Tensor, Tensor, Tensor]:
         mean, square, noise = self._moments.moments.unbind(-1)
         return mean, (square - mean.square()).clamp_min(0), noise
 
-    def _quantile(self, level: float) -> Tensor:
+    def _quantile(self, scores: Tensor, level: float) -> Tensor:
         """Interpolated on the normal scale, where a Gaussian's distribution function is a line."""
-        scores = torch.special.ndtri(self._below.moments.clamp(1e-15, 1 - 1e-15))
         wanted = torch.special.ndtri(scores.new_tensor(level))
         upper = (scores < wanted).sum(-1, keepdim=True).clamp(1, len(GRID) - 1)
         low, high = scores.gather(-1, upper - 1), scores.gather(-1, upper)

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgmcmc.posterior.diagnostics import R_HAT_ALARM, Verdict, convergence, dispersion
+from sgmcmc.posterior.diagnostics import HEAT_ALARM, R_HAT_ALARM, Verdict, convergence, dispersion
 from sgmcmc.posterior.posterior import Posterior
 from sgmcmc.sampling.readings import means
 from sgmcmc.sampling.run import Run
 
 DISPERSION_WORK = 2e10  # Draws × data × parameters that the exact gradients may cost.
+MANY = 20_000  # With fewer parameters, a network's configurational temperature is too noisy to judge.
 
 
 def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, Any]:
@@ -50,11 +51,16 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
         verdict.advice.append("Convergence was not checked: that needs validation data and a likelihood.")
     if temperature and not spread_known and "kinetic_temperature" in diagnostics:
         verdict.judge_heat(diagnostics["kinetic_temperature"] / temperature)
+    heat = diagnostics.get("configurational_temperature", math.nan) / (temperature or 1)
+    if cold := run.weights.size >= MANY and heat < 1 / HEAT_ALARM:
+        verdict.advice.append(
+            f"The weights have spread to only {heat:.2f}× the target temperature: run longer, or use longer cycles."
+        )
     if diagnostics.get("acceptance", 1) < 0.02:
         verdict.warnings.append("Almost no proposal was accepted: lower the step size, or leave it to be adapted.")
     if caveat := temperature and run.settings.kernel.caveat:
         verdict.warnings.append(caveat)
-    converged = diagnostics.get("r_hat", math.nan) <= R_HAT_ALARM
+    converged = diagnostics.get("r_hat", math.nan) <= R_HAT_ALARM and not cold
     label = "no problem found" if converged else "convergence not shown" if temperature else "optimised, not sampled"
     label = "unreliable" if verdict.warnings else f"approximate: {approximation}" if approximation else label
     return {"parameters": parameters, "diagnostics": diagnostics, "verdict": label, **vars(verdict)}
