@@ -14,8 +14,8 @@ from sgmcmc.report.comparison import FORMATS, Comparison
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em; color: #222 }
-table { font-size: 13px; border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
-th, td { padding: .25em .45em; border-bottom: 1px solid #ddd; text-align: right }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
+th, td { font-size: 13px; padding: .25em .45em; border-bottom: 1px solid #ddd; text-align: right }
 td:not(:nth-child(3)) { white-space: nowrap }
 :is(th, td):is(:first-child, :nth-child(3)) { text-align: left }
 img { max-width: 100% } .warning { color: #b00020 } .note { color: #666 }
