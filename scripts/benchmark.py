@@ -4,7 +4,7 @@ pip install ".[benchmark]" && python scripts/benchmark.py [--device cuda] [--rou
 
 Runs alternate, each in its own process, and a ratio is the median of the rounds' ratios. train.py's step includes
 logging, checkpoints, Gibbs steps and storing samples; the peers only step. "apart" is all the other seconds of the
-process: start-up and compiling, and for train.py also scoring the samples.
+process: start-up and compiling.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def train(name, device, chains=1):
     settings |= {"sampler.chains": chains, "data.batch_size": workload.batch_size, "trainer.accelerator": device}
     with tempfile.TemporaryDirectory() as run:
         settings |= {"trainer.max_steps": workload.steps[device], "hydra.run.dir": run}
-        settings |= {"trainer.check_val_every_n_epoch": 10**6, "sampler.samples": 20}  # Scoring is not timed.
+        settings |= {"+trainer.limit_val_batches": 0, "sampler.samples": 20}  # The peers score nothing either.
         _, wall = python(HERE.parent / "train.py", *(f"{key}={value}" for key, value in settings.items()))
         seconds = json.loads(Path(run, "summary.json").read_text())["seconds"]
     stepping = seconds["sampling"] - seconds.get("compiling", 0)
