@@ -24,7 +24,7 @@ def mnist_bnn(weights, images, labels):
 
 
 def cifar_cnn(weights, images, labels):
-    values = (images.astype(jnp.float32) - 120) / 64
+    values = (images[:, :30, :30].astype(jnp.float32) - 120) / 64
     for name in ("conv1", "conv2"):
         layout = ("NHWC", "HWIO", "NHWC")
         values = jax.lax.conv_general_dilated(values, weights[f"{name}.weight"], (1, 1), "VALID", None, None, layout)

@@ -20,7 +20,7 @@ class Workload:
 WORKLOADS = {
     "linear_regression": Workload(30, {"cpu": 250_000, "cuda": 40_000}),
     "mnist_bnn": Workload(500, {"cpu": 15_000, "cuda": 20_000}),
-    "cifar_cnn": Workload(32, {"cpu": 2500, "cuda": 15_000}),
+    "cifar_cnn": Workload(32, {"cpu": 8000, "cuda": 15_000}),
     "pmf": Workload(4000, {"cpu": 20_000, "cuda": 20_000}),
 }
 

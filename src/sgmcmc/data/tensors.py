@@ -27,11 +27,16 @@ class Split:
     def __len__(self) -> int:
         return len(self.targets)
 
+    @property
+    def channels_last(self) -> bool:
+        """Whether the inputs are colour images that lie in memory pixel by pixel."""
+        return self.inputs.is_contiguous(memory_format=torch.channels_last) and not self.inputs.is_contiguous()
+
     def to(self, device: torch.device) -> "Split":
         return replace(self, inputs=self.inputs.to(device), targets=self.targets.to(device))
 
     def take(self, rows: Tensor) -> "Split":
-        if self.inputs.ndim == 4 and self.inputs.is_contiguous(memory_format=torch.channels_last):
+        if self.channels_last:
             # Gathered in memory order: faster, and convolutions want it so.
             inputs = self.inputs.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
         else:

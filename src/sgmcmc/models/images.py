@@ -24,6 +24,17 @@ class Pixels(nn.Module):
         return (values.sub_(self.mean) if self.mean else values).mul_(1 / self.scale)
 
 
+class _Corner(nn.Module):
+    """The top left of an image, so many pixels a side."""
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.side = side
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images[..., : self.side, : self.side]
+
+
 class _SmallStart(nn.Linear):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.01)
@@ -44,8 +55,13 @@ def mnist_bnn(prior: Prior, dropout: float = 0.0) -> BayesianModule:
 
 
 def cifar_cnn(prior: Prior, dropout: float = 0.0) -> BayesianModule:
-    """Two convolutions and two linear layers. Pooling before the ReLU is the same function, for less work."""
+    """Two convolutions and two linear layers.
+
+    Cropping, and pooling before the ReLU, give the same function for less work: the second pooling drops its
+    input's last row and column, and nothing else depends on the image's last two.
+    """
     layers = OrderedDict(
+        crop=_Corner(30),
         pixels=Pixels(120, 64),
         conv1=nn.Conv2d(3, 16, 3),
         pool1=nn.MaxPool2d(2),

@@ -32,7 +32,7 @@ class Factorisation(nn.Module):
             nn.init.zeros_(bias)
 
     def forward(self, pairs: Tensor) -> Tensor:
-        users, items = pairs.t().contiguous()
+        users, items = pairs.unbind(1)
         products = self._rows(self.user_factors, users) * self._rows(self.item_factors, items)
         return products.sum(1) + self._rows(self.user_bias, users) + self._rows(self.item_bias, items)
 

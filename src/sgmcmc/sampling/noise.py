@@ -1,6 +1,8 @@
 """Standard normal noise as a pure function of (seed, step), so that it needs no checkpoint."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,34 +10,51 @@ from torch import Tensor
 from sgmcmc.chunks import Chunks
 from sgmcmc.seeds import Seeds
 
-# Numbers drawn at once. Small models draw many steps' noise; on a CPU, large ones draw a step's in two halves.
-CPU_CHUNK, GPU_CHUNK = 2**15, 2**24
+CPU_CHUNK, GPU_CHUNK = 2**23, 2**24  # Numbers drawn at once, for up to 256 steps.
+PART = 2**17  # torch draws normals on one thread, so on a CPU each part has a generator and threads share them out.
 
 
 class Noise(Chunks):
-    """Each item is [chains, D]."""
+    """Each item is [chains, D], and is the same for any number of threads."""
 
     def __init__(self, like: Tensor, seed: int) -> None:
         steps = max(1, min((CPU_CHUNK if like.is_cpu else GPU_CHUNK) // like.numel(), 256))
         super().__init__(steps, self._draw)
-        self._values = like.new_empty(steps, *like.shape)
-        self._parts = self._values.view(-1).chunk(2 if like.is_cpu and like.numel() > CPU_CHUNK else 1)
-        self._generators = [torch.Generator(like.device) for _ in self._parts]
-        self._seeds = Seeds(seed, "noise")
-        self._helper: ThreadPoolExecutor | None = None
+        self._buffers, self._seeds = [like.new_empty(steps, *like.shape)], Seeds(seed, "noise")
+        self._part = PART if like.is_cpu else steps * like.numel()
+        helpers = torch.get_num_threads() - 1 if steps * like.numel() > self._part else 0
+        self._helpers = ThreadPoolExecutor(helpers) if helpers else None
+        self._begun = -1
+        self._jobs: list[tuple[Callable[[], None], Future[None] | None]] = []
 
-    def use_idle_core(self) -> None:
-        """Draw one half on a second thread. Beside torch's own threads, which spin between operations, it loses."""
-        if len(self._parts) > 1 and torch.get_num_threads() > 1:
-            self._helper = ThreadPoolExecutor(1)
+    def draw_ahead(self) -> None:
+        """Draw each chunk while the last is in use. That pays only if the steps leave a core idle."""
+        if self._helpers:
+            self._buffers.append(torch.empty_like(self._buffers[0]))
 
     def _draw(self, chunk: int) -> Tensor:
-        other = self._helper and self._helper.submit(self._fill, chunk, 1)  # torch draws normals on one thread only.
-        for part in range(1 if other else len(self._parts)):
-            self._fill(chunk, part)
-        if other:
-            other.result()
-        return self._values
+        if self._begun != chunk:
+            self._begin(chunk)
+        self._finish()
+        if len(self._buffers) > 1:
+            self._begin(chunk + 1)
+        return self._buffers[chunk % len(self._buffers)]
 
-    def _fill(self, chunk: int, part: int) -> None:
-        self._parts[part].normal_(generator=self._generators[part].manual_seed(self._seeds[2 * chunk + part]))
+    def _begin(self, chunk: int) -> None:
+        self._finish()  # A chunk that was drawn ahead in vain may be using the buffer.
+        parts = self._buffers[chunk % len(self._buffers)].view(-1).split(self._part)
+        fills = [partial(_fill, part, self._seeds[chunk * len(parts) + index]) for index, part in enumerate(parts)]
+        self._begun = chunk
+        self._jobs = [(fill, self._helpers.submit(fill) if self._helpers else None) for fill in fills]
+
+    def _finish(self) -> None:
+        while self._jobs:  # From the last part, as the helpers start from the first.
+            fill, helped = self._jobs.pop()
+            if helped and not helped.cancel():
+                helped.result()
+            else:
+                fill()
+
+
+def _fill(part: Tensor, seed: int) -> None:
+    part.normal_(generator=torch.Generator(part.device).manual_seed(seed))

@@ -8,20 +8,29 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from sgmcmc.sampling.chain import Chain
+from sgmcmc.sampling.fast.rewrites import REWRITES, TINY
 from sgmcmc.sampling.fast.steps import FastSteps
 from sgmcmc.sampling.target import ResidentTarget
 
 COMPILING_SECONDS = 6
-TINY = 2**14  # Weights × data in one step, over all chains.
 UNROLLED, LONG = 8, 80_000  # In a tiny model's long run, one call takes several steps. That is slower to compile.
 _SCATTERS = ("index_add", "index_put", "scatter", "embedding", "gather")
+_THREADED = ("mm.", "convolution")
 
 
 def pays(chain: Chain, target: ResidentTarget) -> bool:
-    """From sizes and never from a clock, so that a resumed run decides alike. Convolutions come out slower."""
-    convolves = any(isinstance(layer, nn.modules.conv._ConvNd) for layer in target.module.modules())
+    """From sizes and never from a clock, so that a resumed run decides alike."""
     saved_seconds = 3.5e-4 + len(chain.position) * (1e-9 * chain.weights.size + 1e-7 * target.order.batch_size)
-    return chain.plan.horizon * saved_seconds >= COMPILING_SECONDS and not convolves
+    layers = list(target.module.modules())
+    if convolutions := [layer for layer in layers if isinstance(layer, nn.modules.conv._ConvNd)]:
+        # These gain by the rewrites alone, and come out slower where those do not apply.
+        biased = all(layer.bias is not None for layer in convolutions)
+        pools = [layer for layer in layers if isinstance(layer, nn.MaxPool2d)]
+        halving = all(side in (2, (2, 2)) for pool in pools for side in (pool.kernel_size, pool.stride))
+        if not (biased and halving and target.data.channels_last and len(chain.position) == 1):
+            return False
+        saved_seconds += 4e-4
+    return chain.plan.horizon * saved_seconds >= COMPILING_SECONDS
 
 
 class CompiledSteps(FastSteps):
@@ -38,12 +47,13 @@ class CompiledSteps(FastSteps):
         settings = [chain.coordinates.centre, chain.coordinates.root] if chain.coordinates else []
         self._state = [*self._changing(), chain.potential.precision, *settings]
         inputs = self._inputs(self.width, hot)
-        self._rehearse(lambda: graphs.append(make_fx(self._steps, _SMALL_PRODUCTS)(*inputs)))
+        self._rehearse(lambda: graphs.append(make_fx(self._steps, REWRITES)(*inputs)))
         options: dict[str, Any] = {"fallback_random": True}
         # Scattered sums keep their order only on one thread, and a resumed run must repeat them exactly.
         if any(name in graphs[0].code for name in _SCATTERS):
             options["cpp.threads"] = 1
-            chain.noise.use_idle_core()
+            if not any(name in graphs[0].code for name in _THREADED):
+                chain.noise.draw_ahead()
         self._compiled: Any = torch._inductor.compile(graphs[0], [*inputs], options=options)
         return lambda: self._steps(*inputs), lambda: self._compiled(*inputs)
 
@@ -75,18 +85,3 @@ class CompiledSteps(FastSteps):
                 tensor.copy_(torch.where(mask[index], tensor, old))
             losses.append(torch.where(mask[index], loss, 0))
         return (sum(losses[1:], losses[0]) / mask.sum(),)
-
-
-def _product(left: Tensor, right: Tensor) -> Any:
-    """A small matrix product as a sum, which is fused with its neighbours instead of being called."""
-    small = left.numel() * right.shape[-1] <= TINY
-    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2) if small else NotImplemented
-
-
-def _product_plus(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
-    product = NotImplemented if factors else _product(left, right)
-    return product if product is NotImplemented else bias + product
-
-
-_aten = torch.ops.aten
-_SMALL_PRODUCTS: Any = {_aten.mm.default: _product, _aten.bmm.default: _product, _aten.addmm.default: _product_plus}

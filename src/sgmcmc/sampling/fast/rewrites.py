@@ -1,0 +1,69 @@
+"""Operators written another way, with the same result, where torch's own way is slow in a compiled CPU step.
+
+Each returns `NotImplemented` for arguments that are better left alone.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+aten = torch.ops.aten
+TINY = 2**14  # Multiplications.
+
+
+def _product(left: Tensor, right: Tensor) -> Any:
+    """A small matrix product as a sum, which is fused with its neighbours instead of being called."""
+    small = left.numel() * right.shape[-1] <= TINY
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2) if small else NotImplemented
+
+
+def _product_plus(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    product = NotImplemented if factors else _product(left, right)
+    return product if product is NotImplemented else bias + product
+
+
+def _convolution_backward(gradient: Tensor, *arguments: Any) -> Any:
+    """On several threads, oneDNN can take longer over a narrow bias than over all the rest."""
+    *layer, wanted = arguments
+    if not wanted[2]:
+        return NotImplemented
+    of_input, of_weight, _ = aten.convolution_backward(gradient, *layer, [*wanted[:2], False])
+    lines = gradient.movedim(1, -1).flatten(0, -3)  # Summed as whole lines of pixels, which fill the vector registers.
+    return of_input, of_weight, lines.flatten(1).sum(0).view(lines.shape[1:]).sum(0)
+
+
+def _max_pool_backward(gradient: Tensor, images: Tensor, *settings: Any) -> Any:
+    """For 2 × 2 pooling, finding the first maximum again is faster than reading its index."""
+    size, stride, padding, dilation, ceiling, _ = settings
+    if images.ndim != 4 or {*size, *stride} != {2} or any(padding) or {*dilation} != {1} or ceiling:
+        return NotImplemented
+    (height, spare_row), (width, spare_column) = (divmod(side, 2) for side in images.shape[2:])
+    # The axes are image, row of windows, row in a window, column of windows, column in a window, channel.
+    windows = images[..., : 2 * height, : 2 * width].movedim(1, -1).unflatten(1, (-1, 2)).unflatten(3, (-1, 2))
+    a, b, c, d = (corner for row in windows.split(1, 2) for corner in row.split(1, 4))
+    top = a.maximum(b).maximum(c).maximum(d)
+    first = torch.where(a == top, 0.0, torch.where(b == top, 1.0, torch.where(c == top, 2.0, 3.0)))
+    chosen = first == torch.arange(4.0).view(2, 1, 2, 1)
+    spread = torch.where(chosen, gradient.movedim(1, -1)[:, :, None, :, None], 0).flatten(3, 4).flatten(1, 2)
+    return functional.pad(spread, [0, 0, 0, spare_column, 0, spare_row]).movedim(-1, 1)
+
+
+def _copy(tensor: Tensor, **changes: Any) -> Any:
+    """Bytes to floats, by a call that the compiler cannot see into: its own loop is three times as slow."""
+    cast = tensor.dtype == torch.uint8 and changes == {"dtype": torch.float32}
+    return torch.ops.sgmcmc.to_float(tensor) if cast else NotImplemented
+
+
+torch.library.define("sgmcmc::to_float", "(Tensor bytes) -> Tensor")
+torch.library.impl("sgmcmc::to_float", "default", Tensor.float)
+
+REWRITES: Any = {
+    aten.mm.default: _product,
+    aten.bmm.default: _product,
+    aten.addmm.default: _product_plus,
+    aten.convolution_backward.default: _convolution_backward,
+    aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
+    aten._to_copy.default: _copy,
+}
