@@ -26,7 +26,6 @@ tuned:
   momentum: 0.9
   prior_std: 1.0
   prior_precision: 1.0
-  gibbs_every: null
   task: auto
   dropout: 0.0
   lr:

@@ -5,8 +5,7 @@ defaults:
 
 figure: table1
 budget: 2000000  # the samplers' steps
-tuned: { gibbs_every: 2000 }
-model: { noise: { every: 2000 } }
+model: { prior: { every: 2000 }, noise: { every: 2000 } }
 hydra:
   mode: MULTIRUN
   sweeper:

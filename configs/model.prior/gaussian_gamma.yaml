@@ -2,4 +2,4 @@ _target_: sgmcmc.GaussianGamma
 shape: 1.0
 rate: 1.0
 precision: ${tuned.prior_precision}  # at the start; for an optimiser, throughout
-every: ${tuned.gibbs_every}  # null is once an epoch
+every: null  # steps between Gibbs steps; null is once an epoch

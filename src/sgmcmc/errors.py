@@ -1,7 +1,7 @@
 """Errors whose message is meant for the user, and the checks that raise them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 
 
@@ -44,3 +44,12 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise SettingError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+
+
+def check_unchanged(before: Mapping[str, object], now: Mapping[str, object]) -> None:
+    for name, value in before.items():
+        if now.get(name) != value:
+            raise SettingError(
+                f"Cannot resume with a different {name}: the run has {value}, and now it is {now.get(name)}. "
+                "Leave it as it was, or start a new run in another folder."
+            )

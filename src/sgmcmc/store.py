@@ -14,12 +14,11 @@ from torch import Tensor
 
 from sgmcmc.errors import StoreError
 from sgmcmc.files import CHECKPOINT, read_json, write_atomically, write_json
+from sgmcmc.functional import Tensors
 
 FORMAT = 1
 SHARD_BYTES = 2**21  # A shard is closed once it reaches this size, so a larger draw has one to itself.
 GROUP = 256  # Samples evaluated together.
-
-Tensors = dict[str, Tensor]
 
 
 class Reader:

@@ -145,6 +145,9 @@ def test_lr_factor_scales_each_samplers_own_step_and_auto_runs_once():
     train(["-m", "sampler=sgld,auto", "lr_factor=1,0.3", "trainer.max_steps=50", "hydra.sweep.dir=sweep"])
     configs = [yaml.safe_load(path.read_text()) for path in sorted(Path("sweep").glob("*/config.yaml"))]
     assert [config["sampler"]["kernel"]["lr"] for config in configs] == [None, 0.006, 0.02]
+    assert len([path for path in Path("sweep").iterdir() if path.is_dir()]) == 3
+    with pytest.raises(SystemExit, match="nothing to multiply"):
+        train(["lr_factor=0.3", "hydra.run.dir=single"])
 
 
 def test_either_length_and_the_papers_symbols_and_a_prior_can_be_typed():

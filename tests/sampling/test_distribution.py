@@ -252,6 +252,31 @@ def test_a_random_number_from_outside_torch_is_not_frozen_by_tracing(draw, compi
     assert stats.kstest(draws.flatten(), "uniform").pvalue > 0.001  # Each step lands on that step's number.
 
 
+@pytest.mark.parametrize(
+    ("kept_as", "chains", "compile"),
+    [
+        *((kept_as, 1, compile) for kept_as in ("number", "tensor", "buffer") for compile in (False, True)),
+        ("buffer", 3, False),
+        ("buffer", 3, True),
+    ],
+)
+def test_what_a_model_changes_as_it_runs_is_not_frozen_by_tracing(kept_as, chains, compile):
+    class Counting(NoData):
+        def forward(self, x):
+            self.calls = self.calls + self.training
+            return 0 * x + self.weight[0] - self.calls
+
+    network = Counting(1)
+    if kept_as == "buffer":
+        network.register_buffer("calls", torch.zeros(()))
+    else:
+        network.calls = 0 if kept_as == "number" else torch.zeros(())
+    loader = DataLoader(TensorDataset(torch.zeros(2), torch.zeros(2)), 2)
+    options = {"steps": 20, "burn_in": 0, "samples": 20, "chains": chains, "compile": compile}
+    draws = fit(BayesianModule(network, Normal(1.0), Flat()), loader, SGD(1.0), **options).draws("weight")
+    torch.testing.assert_close(draws[..., 0], torch.arange(1.0, 21).expand(chains, -1))  # Each step lands on its count.
+
+
 def test_chains_and_seeds_differ_and_a_rerun_does_not():
     problem = Conjugate(outputs=2)
 

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from sgmcmc import files
 from sgmcmc.cli.messages import unknown_key
-from sgmcmc.errors import SettingError, StoreError, check_count, check_number
+from sgmcmc.errors import SettingError, StoreError, check_count, check_number, check_unchanged
 from sgmcmc.limits import check_given, check_limits
 
 Config = dict[str, Any]
@@ -35,6 +35,10 @@ FREE = (*FREE_IN_SWEEP, "sampler.kernel.lr", "sampler.kernel.momentum", "sampler
 _OWN_TARGET = re.compile(r"sgmcmc\.([A-Z]\w*|(models|data)\.\w+\.[A-Za-z]\w*)")
 
 
+class NothingToScale(SettingError):
+    """A sweep leaves such a run out, since it would repeat the one at lr_factor=1."""
+
+
 def resolved(composed: DictConfig, hydra_config: Any) -> Config:
     config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     tuned, trainer = config.pop("tuned"), config["trainer"]
@@ -42,8 +46,11 @@ def resolved(composed: DictConfig, hydra_config: Any) -> Config:
         trainer |= {"max_steps": tuned["steps"]} if tuned["steps"] else {"max_epochs": tuned["epochs"]}
     del config["swept"]
     check_number("lr_factor", factor := config.pop("lr_factor"), above=0)
-    if factor != 1 and isinstance(lr := (kernel := config["sampler"].get("kernel") or {}).get("lr"), int | float):
-        kernel["lr"] = float(f"{lr * factor:.12g}")
+    if factor != 1:
+        kernel = config["sampler"].get("kernel") or {}
+        if not isinstance(kernel.get("lr"), int | float):
+            raise NothingToScale(f"lr_factor={factor} has nothing to multiply: this sampler is given no lr.")
+        kernel["lr"] = float(f"{kernel['lr'] * factor:.12g}")
     choices, kind = hydra_config.runtime.choices, config.pop("data_kind")
     if kind["model"] and kind["data"] and kind["model"] != kind["data"]:
         raise SettingError(
@@ -132,11 +139,9 @@ def overridden(stored: Config, arguments: list[str]) -> Config:
 def refuse_changes(stored: Config, config: Config, free: tuple[str, ...]) -> None:
     before, now = dict(files.leaves(stored)), dict(files.leaves(config))
     for key in sorted(before.keys() | now.keys(), key=lambda key: (not key.startswith("names."), key)):
-        if before.get(key) != now.get(key) and not any(fnmatchcase(key, pattern) for pattern in free):
-            raise SettingError(
-                f"Cannot resume with a different {key.removeprefix('names.')}: the run has {before.get(key)}, and now "
-                f"it is {now.get(key)}. Leave it as it was, or start a new run in another folder."
-            )
+        if not any(fnmatchcase(key, pattern) for pattern in free):
+            name = key.removeprefix("names.")
+            check_unchanged({name: before.get(key)}, {name: now.get(key)})
 
 
 def same_length(stored: Config, config: Config) -> bool:

@@ -15,28 +15,13 @@ from sgmcmc.errors import SgmcmcError, StoreError
 
 RECORD = "sweep.json"
 _NOT_IN_NAMES = ("model", "sampler", "experiment", "variant", "swept", "data_dir", "data.path", "init_from")
-_TAKE_A_VALUE = (
-    "--config-dir",
-    "-cd",
-    "--config-path",
-    "-cp",
-    "--config-name",
-    "-cn",
-    "--cfg",
-    "-c",
-    "--package",
-    "-p",
-    "--info",
-    "-i",
-)
+_TAKE_A_VALUE = re.compile(r"--(config-(dir|path|name)|cfg|package|info)|-(c[dpn]?|p|i)")
 
 
 def run_name(in_sweep: bool, *, _root_: DictConfig) -> str:
     """Model, sampler and the swept values; for a single run, the values that were typed."""
     hydra, choices = _root_.hydra, _root_.hydra.runtime.choices
     swept = {key.lstrip("+") for key in [*_root_.swept.split(","), *(hydra.sweeper.get("params") or {})]}
-    if OmegaConf.select(_root_, "sampler.kernel.lr") is None:
-        swept.discard("lr_factor")  # Its values then share one run.
     parts = [choices.model, choices.sampler]
     if choices.get("variant"):
         parts = [choices.variant.rpartition("/")[2]]
@@ -127,9 +112,9 @@ def arguments_to_resume(directory: Path, overrides: list[str], trust: bool) -> l
 
 def overrides_together(arguments: list[str]) -> list[str]:
     """Hydra's parser takes the overrides only as one unbroken list."""
-    follows = [None, *arguments]
+    follows = ["", *arguments]
     is_option = [
-        a.startswith("-") or (before in _TAKE_A_VALUE and "=" not in a)
+        a.startswith("-") or (bool(_TAKE_A_VALUE.fullmatch(before)) and "=" not in a)
         for a, before in zip(arguments, follows, strict=False)
     ]
     return [a for _, a in sorted(zip(is_option, arguments, strict=True), key=lambda pair: pair[0])]

@@ -80,18 +80,22 @@ def job(composed: DictConfig) -> float:
                 print(f"\n{directory.name}", flush=True)
             if stored:
                 configs.refuse_changes(stored, config, configs.FREE_IN_SWEEP)
-                if (summary := sweeps.summary_of(directory))["status"] == "complete" and configs.same_length(
-                    stored, config
-                ):
+                summary = sweeps.summary_of(directory)
+                if summary["status"] == "complete" and configs.same_length(stored, config):
                     print("Finished already.")
                     return _objective(summary)
             return _objective(_start(config, directory, stored, directory.parent if in_sweep else directory))
     except SgmcmcError as error:
-        if in_sweep:
+        left_out = in_sweep and isinstance(error, configs.NothingToScale)
+        if left_out:
+            print(f"\n{directory.name} is left out. {error}", flush=True)
+        elif in_sweep:
             sweeps.note_failure(directory, error)
         for empty in (directory, directory.parent):
             with suppress(OSError):
                 empty.rmdir()
+        if left_out:
+            return _objective({})
         if in_sweep:
             raise
         sys.exit(f"Error: {error}")  # Raised through Hydra, it would get a preamble.

@@ -45,7 +45,13 @@ class Gradients:
         """The same, as tensor operations alone, which can be traced."""
 
         def one(tensors: Tensors, inputs: Tensor, targets: Tensor) -> Tensor:
-            return call_with(self.weights.module, tensors, lambda: self.loss(inputs, targets))
+            def loss() -> Tensor:
+                value = self.loss(inputs, targets)
+                if any(self.weights.module.get_buffer(name) is not tensors[name] for name in buffers):
+                    raise RuntimeError("the model replaces a buffer instead of changing it in place")
+                return value
+
+            return call_with(self.weights.module, tensors, loss)
 
         buffers, chains = self.weights.buffers(), len(self.weights.position)
         if len(position) != chains:
@@ -77,6 +83,7 @@ class Gradients:
             if differentiate:
                 parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
                 torch.cat([part.to_dense().flatten() for part in parts], out=gradient[row])
+            self.weights.keep_buffers(row)
         return (torch.stack(losses), gradient) if differentiate else (torch.stack(losses),)
 
     def _traced(
@@ -89,7 +96,7 @@ class Gradients:
             return self.batched(position, inputs, targets, shared, differentiate)
 
         def attempt(function: Callable[..., Any], shift: float) -> Any:
-            with rehearsal(buffers, position.device):
+            with rehearsal(self.weights.module, buffers):
                 return function(position + shift, inputs, targets, *buffers)
 
         try:

@@ -55,7 +55,7 @@ def given_root(mass: Any, weights: Weights) -> tuple[Tensor, bool]:
     return root, dense
 
 
-def learned_root(kind: str, squares: Tensor, sizes: list[int]) -> Tensor:
+def learned_root(kind: str, squares: Tensor, weights: Weights) -> Tensor:
     """L from sums of the gradient's squares (outer products, if dense).
 
     It is scaled to leave the sum of the curvatures as it was, so that `lr` keeps about its meaning.
@@ -64,7 +64,7 @@ def learned_root(kind: str, squares: Tensor, sizes: list[int]) -> Tensor:
         mass = squares / squares.diagonal().mean()
         return inverse_root(mass + 1e-4 * torch.diag(mass.diagonal() + 1e-4))
     if kind == "tensor":
-        squares = torch.cat([part.mean(1, keepdim=True).expand_as(part) for part in squares.split(sizes, 1)], 1)
+        squares = weights.tensor_means(squares)
     size = squares.sqrt()
     typical = squares.sum(1, keepdim=True) / size.sum(1, keepdim=True)
     return (size / typical).nan_to_num(1).clamp_min(0.01).rsqrt()

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from sgmcmc import __version__, store
-from sgmcmc.errors import SettingError, StoreError
+from sgmcmc.errors import SettingError, StoreError, check_unchanged
 from sgmcmc.functional import Tensors
 from sgmcmc.models.bayesian import BayesianModule
-from sgmcmc.sampling.refusals import refuse_changes
 from sgmcmc.sampling.run import Run
 
 
@@ -49,7 +48,7 @@ def open_store(run: Run, directory: Path, run_id: str | None, restart: bool) -> 
     writer = store.Writer(directory)
     if run_id not in (None, writer.manifest["id"]) or writer.count < run.chain.draws:
         raise StoreError(f"The checkpoint's samples are not in {directory}: give the folder of its own run.")
-    refuse_changes(writer.manifest["target"], run.identity)
+    check_unchanged(writer.manifest["target"], run.identity)
     if writer.count > run.chain.draws:
         stored = writer.column("draw/step").tolist()
         if stored != [step + 1 for step in run.plan.kept[: len(stored)]]:

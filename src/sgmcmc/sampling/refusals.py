@@ -4,7 +4,7 @@ from typing import Any
 
 from sgmcmc.errors import SettingError
 from sgmcmc.flavours import is_a, overrides
-from sgmcmc.kernels import VI, CorrectedKernel
+from sgmcmc.kernels import VI, CorrectedKernel, Metropolis
 from sgmcmc.sampling.mass import DENSE_LIMIT
 from sgmcmc.sampling.plan import Plan
 from sgmcmc.sampling.settings import Settings
@@ -50,7 +50,7 @@ def refuse_unsuitable(settings: Settings, plan: Plan, size: int, chance: list[st
             f"{name if corrected else 'control_variates'} needs an exact U, and with {' and '.join(chance)} "
             "there is none. Use sghmc or csghmc, without control variates."
         )
-    if name == "Metropolis" and size > METROPOLIS_LIMIT:
+    if isinstance(settings.kernel, Metropolis) and size > METROPOLIS_LIMIT:
         raise SettingError(
             f"Metropolis cannot explore {size:,} parameters (its limit is {METROPOLIS_LIMIT:,}). Use sghmc."
         )
@@ -60,12 +60,3 @@ def refuse_unsuitable(settings: Settings, plan: Plan, size: int, chance: list[st
         raise SettingError(f"{name} takes no mass and no control variates.")
     if (corrected or isinstance(settings.kernel, VI)) and not all(map(plan.has_noise, [0, plan.warm_up // 2])):
         raise SettingError(f"{name} has no noiseless phase: set the schedule's exploration and warm_start to 0.")
-
-
-def refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
-    for name, value in before.items():
-        if now.get(name) != value:
-            raise SettingError(
-                f"Cannot resume with a different {name}: the run has {value}, and now it is {now.get(name)}. "
-                "Restore it, or start a new run."
-            )

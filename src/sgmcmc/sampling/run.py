@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from sgmcmc.data.tensors import BatchOrder, Split, checksum
-from sgmcmc.errors import SettingError
+from sgmcmc.errors import SettingError, check_unchanged
 from sgmcmc.functional import moved_to
 from sgmcmc.kernels import Auto, CorrectedKernel
 from sgmcmc.models.bayesian import BayesianModule
@@ -23,7 +23,7 @@ from sgmcmc.sampling.fast.steps import FastSteps
 from sgmcmc.sampling.mass import given_root
 from sgmcmc.sampling.plan import Plan
 from sgmcmc.sampling.potential import Potential, choose_prior
-from sgmcmc.sampling.refusals import refuse_changes, refuse_unsuitable
+from sgmcmc.sampling.refusals import refuse_unsuitable
 from sgmcmc.sampling.settings import Settings, Workload
 from sgmcmc.sampling.target import ResidentTarget
 from sgmcmc.sampling.warm_up import LEAST_STEPS, LearnAnchor, LearnMass, LearnNoise, discount_noise
@@ -64,7 +64,7 @@ class Run:
             cycles = saved["method"]["schedule"] == "Cyclical" if saved else self._style.cycles and not self.gaussian
             self.settings = choices.completed(settings, self.gaussian, cycles, horizon)
         if saved:
-            refuse_changes(saved["method"], self._method())
+            check_unchanged(saved["method"], self._method())
         self.plan = self._plan(saved)
         self.chain = Chain(self.weights, potential, settings.kernel, self.plan, settings.temperature, seed)
         self.chain.centres = self.small
@@ -122,7 +122,7 @@ class Run:
             setattr(self.target, name, value)
         if self.tuner:
             self.tuner.resume(self.chain)
-        refuse_changes(saved["identity"], self.identity)
+        check_unchanged(saved["identity"], self.identity)
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class LearnMass(WarmUp):
         dense = self.kind == "dense"
         if window := _window_sum(chain, "squares", gradient.T @ gradient if dense else gradient.square()):
             chain.check()
-            chain.set_mass(learned_root(self.kind, window[0], chain.weights.sizes), dense)
+            chain.set_mass(learned_root(self.kind, window[0], chain.weights), dense)
 
 
 @dataclass

@@ -42,6 +42,10 @@ class Weights:
             for (name, parameter), part in zip(self.parameters.items(), parts, strict=True)
         }
 
+    def tensor_means(self, flat: Tensor) -> Tensor:
+        """[chains, D], with each tensor's numbers replaced by their mean."""
+        return torch.cat([part.mean(1, keepdim=True).expand_as(part) for part in flat.split(self.sizes, 1)], 1)
+
     def buffers(self) -> Tensors:
         """Every chain's buffers, such as BatchNorm's statistics: [chains, *shape]."""
         return self._buffers or {name: self.module.get_buffer(name).unsqueeze(0) for name in self._buffer_names}
@@ -63,6 +67,11 @@ class Weights:
             parameter.data = view
         for name, buffer in self._buffers.items():
             self.module.get_buffer(name).data = buffer[chain % len(buffer)]
+
+    def keep_buffers(self, chain: int) -> None:
+        """Take in the bound chain's buffers, where a forward pass has put new tensors in their place."""
+        for name, buffer in self._buffers.items():
+            buffer[chain % len(buffer)] = self.module.get_buffer(name).detach()
 
     def release(self) -> None:
         """Leave the module at the first chain's position, with memory of its own."""

@@ -52,11 +52,8 @@ class OnlineTuner(Tuner):
         if since >= 0 and since % every == 0 and since <= 0.95 * (warm_up - chain.quiet_until):
             descent = tuning.pop("descent", None)
             # Near a mode the gradients are small whatever the curvature, so the step starts low and grows by stages.
-            last = (
-                chain.step_size
-                or ((descent["length"].median().item() if descent else 1e-3) / 30) ** 2 / chain.temperature
-            )
-            self._update(chain, GROWTH * last)
+            length = descent["length"].median().item() if descent else 1e-3
+            self._update(chain, GROWTH * (chain.step_size or (length / 30) ** 2 / chain.temperature))
         if chain.step == warm_up - 1:
             for name in ("squares", "previous", "trace", "overlap", "overlap²"):
                 del tuning[name]
@@ -80,9 +77,9 @@ class OnlineTuner(Tuner):
         # Batches of one pass share no datum and those of two passes may, which would read as variance.
         straddles = self.style.reshuffled and chain.step % math.ceil(self.batches) < _stride(chain) < self.batches / 2
         for name, value in [("overlap", overlap), ("overlap²", overlap.square())]:
-            tuning[name] = tuning.get(name, 0.0) + (not straddles) * rate * (
-                value.mean().item() - tuning.get(name, 0.0)
-            )
+            mean = tuning.setdefault(name, 0.0)
+            if not straddles:
+                tuning[name] = mean + rate * (value.mean().item() - mean)
         tuning["previous"] = white
 
     def _update(self, chain: Chain, limit: float) -> None:
@@ -112,9 +109,7 @@ class OnlineTuner(Tuner):
         if self.mass == "dense":
             mass = fisher + torch.diag(prior.mean(0) + 0.05 * fisher.diagonal() + 1e-12)
             return inverse_root(mass / mass.diagonal().mean())
-        means = torch.cat(
-            [part.mean(1, keepdim=True).expand_as(part) for part in fisher.split(chain.weights.sizes, 1)], 1
-        )
+        means = chain.weights.tensor_means(fisher)
         # The floor keeps a unit that is silent now from taking huge steps when it wakes.
         mass = prior + (means if self.mass == "tensor" else fisher + 0.05 * means) + 1e-6 * fisher.mean() + 1e-30
         mass = mass**self.style.mass_power

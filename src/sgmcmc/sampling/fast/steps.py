@@ -63,7 +63,7 @@ class FastSteps:
     def _rehearse(self, steps: Callable[[], Any]) -> list[Tensor]:
         """Where `steps` would leave the chain."""
         changing = self._changing()
-        with rehearsal(changing, self.chain.position.device):
+        with rehearsal(self.target.module, changing):
             steps()
             if list(map(id, self._changing())) != list(map(id, changing)):
                 raise TypeError("the kernel replaces its tensors instead of changing them in place")
