@@ -122,7 +122,7 @@ def test_the_wrong_n_does_not():
 @pytest.mark.parametrize(
     ("kernel", "options"),
     [
-        (SGLD(0.004), {"schedule": Cyclical(4, exploration=0.2, floor=0.2)}),
+        (SGLD(0.004), {"schedule": Cyclical(4, exploration=0.2, floor=0.2, noise_throughout=True)}),
         (SGHMC(1e-3), {"schedule": Polynomial(0.33, 100)}),
         (SGHMC(4e-4, resample_every=20), {}),
         (SGNHT(4e-4), {"burn_in": 0.5}),
@@ -138,6 +138,18 @@ def test_every_option_keeps_the_target(kernel, options):
     problem = Conjugate()
     posterior = fit(problem.bayesian(), problem.loader(25), kernel, steps=1000, **options)
     assert problem.matches(posterior), problem.found
+
+
+def test_draws_after_a_noiseless_phase_have_the_variance_that_sglds_recursion_gives():
+    """The phase shrinks the spread, and in cycles this short the first draws come before it has grown back."""
+    problem, schedule = Conjugate(outputs=2000), Cyclical(4, exploration=0.2, floor=0.2)
+    posterior = fit(problem.bayesian(), problem.loader(100), SGLD(0.004), steps=1000, schedule=schedule, burn_in=0.25)
+    curvatures, variances = torch.linalg.eigvalsh(problem.precision).numpy(), [0.0]
+    for step, size in enumerate(0.004 / 100 * schedule.scale(np.arange(1000), 1000)):
+        variances.append((1 - size * curvatures) ** 2 * variances[-1] + 2 * size * (step % 250 >= 50))
+    expected = np.mean([variances[step] * curvatures for step in posterior.steps[0]])
+    assert problem.matches(posterior, temperature=expected, bias=0), (problem.found, expected)
+    assert not problem.matches(posterior, bias=0)
 
 
 def test_control_variates_and_the_fisher_estimate_are_what_made_those_steps_safe():

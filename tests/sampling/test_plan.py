@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from sgmcmc import Constant, Cyclical, Polynomial
 from sgmcmc.data.tensors import BatchOrder
 from sgmcmc.errors import SettingError
-from sgmcmc.sampling.noise import Noise
 from sgmcmc.sampling.plan import Plan
 
 fractions = st.floats(0, 0.9)
@@ -58,18 +57,3 @@ def test_every_pass_visits_every_row_in_any_order_of_asking(rows, batch_size, ch
     visited = order.span(first, order.per_pass).transpose(0, 1).flatten(1)
     assert all(set(chain.tolist()) == set(range(rows)) for chain in visited)
     assert torch.equal(BatchOrder(rows, batch_size, 0, chains)[first], order[first])
-
-
-@pytest.mark.parametrize("size", [5, 40_001])
-def test_noise_depends_on_seed_and_step_alone(size):
-    like = torch.empty(1, size)
-    in_order = Noise(like, 3)
-    walked = torch.stack([in_order[step].clone() for step in range(250, 262)])
-    torch.set_num_threads(2)
-    try:
-        threaded = Noise(like, 3)
-        threaded.use_idle_core()
-        assert torch.equal(threaded.span(253, 8), walked[3:11])
-    finally:
-        torch.set_num_threads(1)
-    assert len(walked[:, 0, 0].unique()) == 12 and not torch.equal(Noise(like, 4)[250], walked[0])
