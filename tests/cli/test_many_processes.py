@@ -1,7 +1,9 @@
 """DDP on two gloo ranks, and Hydra's launchers."""
 
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -33,8 +35,8 @@ fit(Preempted(problem), problem.loader(16), SGHMC(4e-4), **options)
 """
 
 
-def command(*arguments):
-    subprocess.run([sys.executable, ROOT / "train.py", *arguments], check=True, timeout=240)
+def command(*arguments, program=(sys.executable, ROOT / "train.py")):
+    subprocess.run([*program, *arguments], check=True, timeout=240)
 
 
 def test_two_ranks_stop_together_resume_and_give_the_conjugate_posterior(monkeypatch):
@@ -50,7 +52,10 @@ def test_two_ranks_stop_together_resume_and_give_the_conjugate_posterior(monkeyp
 
 
 def test_a_ddp_sweep_gives_a_single_processs_chains_and_metrics():
-    command("-m", *JOB, "trainer=ddp", "trainer.accelerator=cpu", "seed=0,1", "hydra.sweep.dir=sweep")
+    installed = (shutil.which("sgmcmc", path=sysconfig.get_path("scripts")), "train")
+    command(
+        "-m", *JOB, "trainer=ddp", "trainer.accelerator=cpu", "seed=0,1", "hydra.sweep.dir=sweep", program=installed
+    )
     train([*JOB, "seed=1", "hydra.run.dir=alone"])
     second = "sweep/linear_regression_sghmc_seed=1"
     assert_same_draws(Posterior.load(second), Posterior.load("alone"), rtol=1e-6, atol=1e-8)

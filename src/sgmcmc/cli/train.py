@@ -14,20 +14,18 @@ from omegaconf import DictConfig
 
 from sgmcmc import files
 from sgmcmc.cli import config as configs
-from sgmcmc.cli import sweeps
+from sgmcmc.cli import ranks, sweeps
 from sgmcmc.cli.messages import explained, short_errors
 from sgmcmc.errors import SgmcmcError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = next(path for path in (_PACKAGE / "configs", _PACKAGE.parents[1] / "configs") if path.is_dir())
-WORKER_OF = "SGMCMC_WORKER_OF"  # Tells the processes that Lightning starts for DDP which run to join.
 
 
 def train(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     with short_errors():
-        if WORKER_OF in os.environ and int(os.environ.get("LOCAL_RANK", 0)):
-            directory = Path(os.environ[WORKER_OF])
+        if directory := ranks.run_to_join():
             _start(configs.load(directory, trust=True), directory)
             return
         own = {a.partition("=")[0]: a.partition("=")[2] for a in arguments if a.startswith(("resume=", "trust="))}
@@ -109,15 +107,9 @@ def _start(
 
     script = Path(sys.argv[0]).name
     command = f"python {sys.argv[0]}" if script == "train.py" else "sgmcmc train"
-    environment = dict(os.environ)  # Lightning marks the process as a DDP rank, which the next job is not.
-    os.environ[WORKER_OF] = str(directory)
-    try:
-        return run(
-            config, directory, stored is not None, configs.resume_command(command, to_resume or directory, config)
-        )
-    finally:
-        os.environ.clear()
-        os.environ.update(environment)
+    resume_command = configs.resume_command(command, to_resume or directory, config)
+    with ranks.joinable(directory):
+        return run(config, directory, stored is not None, resume_command)
 
 
 def _objective(summary: dict[str, Any]) -> float:
