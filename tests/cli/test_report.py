@@ -44,6 +44,20 @@ def test_seeds_are_one_row_and_the_best_is_chosen_on_validation():
     assert all(word in titles for word in ["against temperature", "Traces", "Step size", "number of samples", "band"])
 
 
+def test_runs_on_different_data_are_not_ranked_against_each_other():
+    job = ["sampler=sgld", "sampler.chains=1", "trainer.max_steps=30"]
+    train([*job, "hydra.run.dir=line"])
+    for number, name in enumerate(["a.csv", "b.csv", "b.csv"]):  # The second b.csv has other contents.
+        rows = np.random.default_rng(number).normal(size=(40, 2))
+        np.savetxt(name, rows, delimiter=",", header="x,y", comments="")
+        train([*job, "data=csv", f"data.path={name}", "data.target=y", f"hydra.run.dir=table{number}"])
+    runs = ["line", "table0", "table1", "table2"]
+    report([*runs, "--best", "--out", "table.csv"])
+    names = [row["configuration"] for row in csv.DictReader(Path("table.csv").read_text(encoding="utf-8").splitlines())]
+    assert names[:2] == ["sgld on line", "sgld on csv a.csv"] and len(set(names)) == 4
+    assert "lowest validation NLL" not in page(*runs[:2])
+
+
 def test_an_image_models_pictures(small_data):
     job = ["model=mnist_bnn", "sampler=csgld", "sampler.kernel.lr=0.01", "trainer.max_steps=20", "sampler.samples=2"]
     train([*job, "hydra.run.dir=run"])

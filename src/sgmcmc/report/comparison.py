@@ -7,6 +7,7 @@ import re
 import statistics
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from sgmcmc.errors import StoreError
@@ -26,7 +27,7 @@ COLUMNS = {
 
 @dataclass
 class Row:
-    """`best` is whether no configuration of the same method has a lower validation NLL."""
+    """`best` is whether no configuration of the same method, on the same data, has a lower validation NLL."""
 
     method: str
     settings: dict[str, Any]
@@ -60,8 +61,11 @@ class Comparison:
     def __init__(self, runs: list[StoredRun]) -> None:
         self.rows: list[Row] = []
         several_models = len({run.config["names"]["model"] for run in runs}) > 1
+        data_names = _data_names(runs)
+        self.same_data = len(data_names) == 1
         for run in runs:
-            method = f"{run.config['names']['model']} {run.label}" if several_models else run.label
+            model = [run.config["names"]["model"]] * several_models
+            method = " ".join([*model, run.label, *[f"on {data_names[run.data]}"] * (not self.same_data)])
             settings = {k: v for k, v in leaves(run.config) if not any(fnmatchcase(k, p) for p in _NO_PART_OF_A_METHOD)}
             row = next((row for row in self.rows if (row.method, row.settings) == (method, settings)), None)
             row.runs.append(run) if row else self.rows.append(Row(method, settings, [run]))
@@ -86,6 +90,19 @@ class Comparison:
             for row in self.rows
         ]
         return [["configuration", "seeds", "verdict", *self.columns], *body]
+
+
+def _data_names(runs: list[StoredRun]) -> dict[str, str]:
+    """A short name for each training set: its config's, and what sets it apart from others of that config."""
+    sets, names = {run.data: run for run in runs}, {}
+    for data, run in sets.items():
+        name = str(run.config["names"]["data"])
+        alike = [other.data_settings for other in sets.values() if other.config["names"]["data"] == name]
+        own = {key: value for key, value in run.data_settings.items() if any(o.get(key) != value for o in alike)}
+        parts = [Path(value).name if key == "path" else f"{key}={value}" for key, value in own.items()]
+        names[data] = " ".join([name, *parts])
+    taken = list(names.values())  # A file may have changed between runs.
+    return {data: name if taken.count(name) == 1 else f"{name} ({data})" for data, name in names.items()}
 
 
 def as_csv(comparison: Comparison) -> str:

@@ -50,7 +50,7 @@ def render(comparison: Comparison) -> str:
 
 def _verdict(comparison: Comparison) -> Iterator[str]:
     scored = [row for row in comparison.rows if row.estimate("validation NLL")]
-    if scored[1:]:
+    if scored[1:] and comparison.same_data:
         best = min(scored, key=lambda row: row.estimate("validation NLL") or ())
         yield f"<p><b>{escape(best.name)}</b> has the lowest validation NLL, {best.cell('validation NLL')}.</p>"
     runs = [(row, run) for row in comparison.rows for run in row.runs]

@@ -83,7 +83,7 @@ def _bands(models: dict[str, _Predictor]) -> Figure:
         axes.fill_between(
             grid * scale + mean, found.quantiles[0.05], found.quantiles[0.95], color=line.get_color(), alpha=0.15
         )
-    axes.plot(train.inputs[:ROWS] * scale + mean, train.targets[:ROWS], "k.", ms=3)
+        axes.plot(train.inputs[:ROWS] * scale + mean, train.targets[:ROWS], "k.", ms=3)
     axes.set(xlabel=schema["features"][0], ylabel=schema.get("target", "y"))
     figure.legend(loc="outside right upper")
     return figure

@@ -34,6 +34,16 @@ class StoredRun:
     def posterior(self) -> Posterior:
         return Posterior.load(self.directory)
 
+    @cached_property
+    def data(self) -> str:
+        """What tells one training set from another: its checksum, or else its settings."""
+        checksum = files.read_json(self.directory / "samples" / "manifest.json")["target"]["data"]
+        return checksum or repr(self.data_settings)
+
+    @property
+    def data_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in (self.config.get("data") or {}).items() if key != "batch_size"}
+
     @property
     def label(self) -> str:
         names = self.config["names"]
