@@ -61,19 +61,10 @@ def test_writing_a_kernel(monkeypatch):
     exec("\n".join(code), {})
     Path("my_kernel.py").write_text(code[0], encoding="utf-8")
     follow_command_line("kernels.md", monkeypatch)
-    train(
-        [
-            "--config-dir",
-            "conf",
-            "sampler=averaged",
-            "trainer.max_steps=600",
-            "sampler.burn_in=0.1",
-            "sampler.samples=450",
-            "hydra.run.dir=whole",
-        ]
-    )
+    train(["--config-dir", "conf", "sampler=averaged", "trainer.max_steps=6000", "hydra.run.dir=whole"])
     resumed, whole = Posterior.load("compared/linear_regression_averaged"), Posterior.load("whole")
-    assert resumed.steps.max() == 600 and (resumed.draws("x")[:, -1] == whole.draws("x")[:, -1]).all()
+    assert resumed.steps.max() == 6000 and (resumed.draws("x")[:, -1] == whole.draws("x")[:, -1]).all()
+    assert summary("compared/linear_regression_averaged")["verdict"] == "no problem found"
 
 
 def test_every_link_leads_somewhere():

@@ -58,10 +58,13 @@ def read_json(path: Path) -> Any:
 
 
 def read_config(directory: Path) -> dict[str, Any]:
+    if not (directory / CONFIG).exists():
+        fault = f"it has no {CONFIG}" if directory.is_dir() else "there is no such folder"
+        raise StoreError(f"{directory} is not a run made on the command line: {fault}.")
     try:
         config = yaml.safe_load((directory / CONFIG).read_bytes())
     except (OSError, yaml.YAMLError) as error:
-        raise StoreError(f"{directory} is not a run made on the command line: {error}.") from error
+        raise StoreError(f"{directory / CONFIG} cannot be read: {error}.") from error
     if not isinstance(config, dict) or "names" not in config:
         raise StoreError(f"{directory / CONFIG} is not a run's config.")
     return config

@@ -65,6 +65,11 @@ def test_the_default_job_finds_the_exact_posterior(arguments, capsys):
     assert "posterior average" in capsys.readouterr().out
 
 
+def test_a_drifting_chain_is_told_to_run_longer_and_not_to_lower_its_step():
+    (warning,) = run("sampler=sghmc", "sampler.chains=1", "trainer.max_steps=300")["warnings"]
+    assert "still drifting" in warning
+
+
 def test_a_run_at_the_tutorials_accidental_temperature_does_not():
     assert not is_exact(run("sampler=sgld", "sampler.temperature=0.5", "trainer.max_steps=1500")["parameters"])
 
@@ -108,6 +113,8 @@ def test_models_and_samplers_go_together(model, sampler, small_data):
         ("data.batch_size=0", "batch_size must be a whole number"),
         ("trainer.max_steps=1.5", "trainer.max_steps must be a whole number"),
         ("trainer.max_steps=100 sampler.samples=100", "does not fit"),
+        ("data.path=houses.csv", "add data=csv"),
+        ("experiment=compare sampler=ensemble lr_factor=1 budget=3", "budget, which a method's chains share"),
         ("trainer.precision=bf17", "bf17"),
         ("seed=-1", "seed"),
         ("seed=0,1", "multirun"),

@@ -232,7 +232,7 @@ def test_compiled_steps_give_the_same_chain(monkeypatch):
     monkeypatch.setattr("sgmcmc.sampling.fast.compiled.LONG", 0)
 
     def run(directory, compile):
-        module = BayesianModule(problem.network(), Normal(0.5), GaussianGamma(every=7))
+        module = BayesianModule(problem.network(), Normal(), GaussianGamma(every=7))
         options = {
             "schedule": Cyclical(2, noise_throughout=False),
             "steps": 300,

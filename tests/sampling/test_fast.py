@@ -5,13 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_same_draws, fit
+from helpers import assert_same_draws, fit, summary
 from scipy import stats
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.data import DataLoader, TensorDataset
 
 from sgmcmc import SGHMC, Gaussian
+from sgmcmc.cli.train import CONFIGS, train
 from sgmcmc.data.tensors import Split
 from sgmcmc.models.images import cifar_cnn, cifar_resnet18
 from sgmcmc.sampling import noise
@@ -52,6 +53,18 @@ def test_rewritten_operators_give_the_same_gradients(layer, shape):
     torch.manual_seed(0)
     traced_on, pixels = torch.randint(3, (2, *shape), dtype=torch.uint8)  # Three values make many ties.
     torch.testing.assert_close(make_fx(gradients, REWRITES)(traced_on)(pixels), gradients(pixels))
+
+
+@pytest.mark.parametrize("chains", [1, 3])
+@pytest.mark.parametrize(
+    "model", sorted({path.stem for path in (CONFIGS / "model").glob("*.yaml")} - {"cifar_resnet18"})
+)
+def test_every_bundled_model_can_be_recorded(model, chains, small_data, monkeypatch, capsys):
+    """The recording runs as it is, without the slow compiler, and must pass the check against plain steps."""
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *arguments, **options: graph)
+    job = [f"model={model}", "sampler=sghmc", f"sampler.chains={chains}", "sampler.compile=true", "sampler.samples=1"]
+    train([*job, "trainer.max_steps=4", "trainer.accelerator=cpu", "+trainer.limit_val_batches=0", "hydra.run.dir=run"])
+    assert summary()["seconds"]["compiling"] > 0 and "not compiled" not in capsys.readouterr().out
 
 
 def test_cifar_cnn_is_the_conventional_network():

@@ -50,6 +50,8 @@ def explained() -> Iterator[None]:
 
 
 def unknown_key(key: str) -> SettingError:
+    if key in ("data.path", "data.target"):
+        return SettingError(f"{key} is a setting of a table: add data=csv.")
     close = [known for known in KEYS if known.endswith(f".{key.rpartition('.')[2]}")] or difflib.get_close_matches(
         key, KEYS, 1
     )
@@ -61,4 +63,5 @@ def unknown_key(key: str) -> SettingError:
 
 def _trimmed(error: Exception) -> str:
     text = re.split(r"\n\s*(?:Config search path|full_key|See https)", str(error))[0]
+    text = text.removeprefix("SettingError raised while resolving interpolation: ")
     return re.sub(r"\n\t", " ", text).replace("\n\n", "\n").strip()

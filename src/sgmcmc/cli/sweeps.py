@@ -11,7 +11,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from sgmcmc import files
-from sgmcmc.errors import SgmcmcError, StoreError
+from sgmcmc.errors import SgmcmcError, StoreError, check_count
 
 RECORD = "sweep.json"
 _NOT_IN_NAMES = ("model", "sampler", "experiment", "variant", "swept", "data_dir", "data.path", "init_from")
@@ -34,8 +34,13 @@ def run_name(in_sweep: bool, *, _root_: DictConfig) -> str:
     return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"
 
 
+def _share(budget: int, chains: int | None) -> int:
+    check_count("budget, which a method's chains share,", budget, least=chains or 1)
+    return budget // (chains or 1)
+
+
 OmegaConf.register_new_resolver("run_name", run_name, replace=True)
-OmegaConf.register_new_resolver("share", lambda budget, chains: budget // (chains or 1), replace=True)
+OmegaConf.register_new_resolver("share", _share, replace=True)
 # `${unless:${.epsilon},x}` is x until the user gives the paper's symbol in its place.
 OmegaConf.register_new_resolver("unless", lambda other, value: value if other is None else None, replace=True)
 

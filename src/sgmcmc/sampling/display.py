@@ -29,14 +29,15 @@ class Display:
         method += [f"{settings.mass if isinstance(settings.mass, str) else 'given'} mass"] * (settings.mass is not None)
         method += ["control variates"] * bool(settings.control_variates)
         temperature = {0: "0 (optimisation)", 1.0: "1"}.get(settings.temperature)
-        epochs = round(plan.steps / workload.steps_per_epoch, 1)
+        passes = plan.steps / workload.steps_per_epoch
+        epochs = f"{round(passes, 1):,.10g}" if passes >= 1 else f"{passes:.2g}"
         rows = [
             ("sampler", ", ".join(method)),
             ("likelihood", run.identity["density"] or run.identity["likelihood"] or "exp(−the training loss)"),
             ("prior", f"{run.prior_text} on {run.weights.size:,} parameters"),
             ("N", f"{workload.num_data:,}{batch}"),
             ("temperature", temperature or f"{settings.temperature:g} (not the Bayesian posterior)"),
-            ("steps", f"{plan.steps:,} ({epochs:,.10g} epochs), {plan.burn_in:,} of them burn-in"),
+            ("steps", f"{plan.steps:,} ({epochs} epoch{'s' * (epochs != '1')}), {plan.burn_in:,} of them burn-in"),
             ("samples", f"{len(plan.kept):,} × {chains} chain{'s' * (chains > 1)}{start}"),
             ("disk", f"{disk_needed(run) / 1e6:,.1f} MB in {directory}"),
         ]

@@ -92,7 +92,7 @@ def _spread(draws: int, spans: list[range]) -> list[int]:
     if draws > room:
         raise SettingError(
             f"samples={draws} does not fit: only {room} steps are past burn-in and exploration. "
-            "Ask for fewer or run longer."
+            "Lower samples (on the command line, sampler.samples) or run longer."
         )
     if draws <= len(spans):
         return [span[-1] for span in spans[len(spans) - draws :]]

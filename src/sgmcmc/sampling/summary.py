@@ -14,13 +14,17 @@ from sgmcmc.sampling.run import Run
 
 DISPERSION_WORK = 2e10  # Draws × data × parameters that the exact gradients may cost.
 MANY = 20_000  # With fewer parameters, a network's configurational temperature is too noisy to judge.
+FEW_READINGS = 50  # And from fewer readings, too noisy to report.
 
 
 def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, Any]:
     """`trace` is [draw × chain, datum]: held-out NLLs, which stand in for a network's weights."""
     verdict, approximation = Verdict(), run.settings.kernel.approximation
     temperature = 0 if approximation else run.settings.temperature
-    diagnostics = means(run.chain.readings.overall) if temperature else {}
+    readings = dict(run.chain.readings.overall) if temperature else {}
+    if run.weights.size < MANY and readings.get("configurational", (0, 0))[1] < FEW_READINGS:
+        readings.pop("configurational", None)
+    diagnostics = means(readings)
     for name in sorted(diagnostics.keys() & {"kinetic", "configurational"}):
         diagnostics[f"{name}_temperature"] = diagnostics.pop(name)
     parameters: dict[str, dict[str, float]] = {}
@@ -39,7 +43,8 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
             verdict.judge_mixing(r_hat[worst], names[worst], posterior.num_chains, cycles)
             if spread := _dispersion(run, posterior, flat):
                 columns["dispersion"], diagnostics["configurational_temperature"] = spread
-                verdict.judge_spread(dict(zip(names, spread[0].tolist(), strict=True)))
+                if not verdict.warnings:  # A drifting chain's spread would read as heat, whose cure is the opposite.
+                    verdict.judge_spread(dict(zip(names, spread[0].tolist(), strict=True)))
                 spread_known = True
         parameters = {name: {key: column[i].item() for key, column in columns.items()} for i, name in enumerate(names)}
     elif temperature and trace is not None:
@@ -48,13 +53,15 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, 
         diagnostics |= {"r_hat": float(np.median(r_hat)), "ess": float(np.median(ess))}
         verdict.judge_mixing(diagnostics["r_hat"], "held-out predictions", posterior.num_chains, cycles)
     elif temperature:
-        verdict.advice.append("Convergence was not checked: that needs validation data and a likelihood.")
+        lacking = "validation data" if run.likelihood else "validation data and Sampler(likelihood=)"
+        verdict.advice.append(f"Convergence was not checked: that needs {lacking}.")
     if temperature and not spread_known and "kinetic_temperature" in diagnostics:
         verdict.judge_heat(diagnostics["kinetic_temperature"] / temperature)
     heat = diagnostics.get("configurational_temperature", math.nan) / (temperature or 1)
     if cold := run.weights.size >= MANY and heat < 1 / HEAT_ALARM:
         verdict.advice.append(
-            f"The weights have spread to only {heat:.2f}× the target temperature: run longer, or use longer cycles."
+            f"The weights have spread to only {max(heat, 0):.2f}× the target temperature: "
+            "run longer, or use longer cycles."
         )
     if diagnostics.get("acceptance", 1) < 0.02:
         verdict.warnings.append("Almost no proposal was accepted: lower the step size, or leave it to be adapted.")

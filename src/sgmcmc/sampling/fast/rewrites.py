@@ -50,9 +50,9 @@ def _max_pool_backward(gradient: Tensor, images: Tensor, *settings: Any) -> Any:
     return functional.pad(spread, [0, 0, 0, spare_column, 0, spare_row]).movedim(-1, 1)
 
 
-def _copy(tensor: Tensor, **changes: Any) -> Any:
+def _copy(tensor: Tensor | float, **changes: Any) -> Any:
     """Bytes to floats, by a call that the compiler cannot see into: its own loop is three times as slow."""
-    cast = tensor.dtype == torch.uint8 and changes == {"dtype": torch.float32}
+    cast = isinstance(tensor, Tensor) and tensor.dtype == torch.uint8 and changes == {"dtype": torch.float32}
     return torch.ops.sgmcmc.to_float(tensor) if cast else NotImplemented
 
 

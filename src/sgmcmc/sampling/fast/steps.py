@@ -77,7 +77,8 @@ class FastSteps:
             torch.testing.assert_close(self._rehearse(fast), self._rehearse(plain), rtol=1e-3, atol=1e-5)
             self._ready = True
         except Exception as error:  # Whatever the cause, the plain steps are as right.
-            self.failure = f"{type(error).__name__}: {error}".partition("\n")[0]
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            self.failure = "There is no C++ compiler: install g++." if "InvalidCxxCompiler" in cause else cause
             state.position, state.momentum, state.extra = held
         self.preparing_seconds = time.perf_counter() - started
         return self._ready
