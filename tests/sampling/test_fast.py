@@ -11,19 +11,32 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.data import DataLoader, TensorDataset
 
-from sgmcmc import SGHMC, Gaussian
+from sgmcmc import SGHMC, Gaussian, Posterior
 from sgmcmc.cli.train import CONFIGS, train
 from sgmcmc.data.tensors import Split
 from sgmcmc.models.images import cifar_cnn, cifar_resnet18
 from sgmcmc.sampling import noise
 from sgmcmc.sampling.fast.compiled import pays
-from sgmcmc.sampling.fast.rewrites import REWRITES
+from sgmcmc.sampling.fast.rewrites import rewrites
 from sgmcmc.sampling.fast.steps import FastSteps
 
 
 def photographs(count):
     generator = torch.Generator().manual_seed(0)
     return torch.randint(256, (count, 32, 32, 3), dtype=torch.uint8, generator=generator).permute(0, 3, 1, 2)
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def as_recorded(monkeypatch):
+    """The recording runs as it is, without the slow compiler, and must still pass the check against plain steps."""
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *arguments, **options: graph)
 
 
 @pytest.mark.parametrize(
@@ -40,10 +53,11 @@ def photographs(count):
         (nn.Conv3d(2, 3, 2), (2, 2, 3, 4, 5)),
         (nn.ConvTranspose2d(2, 3, 2), (2, 2, 3, 4)),
         (nn.Linear(4, 3), (5, 4)),
+        *((nn.Linear(*widths), (rows, widths[0])) for rows, *widths in [(256, 9, 8), (257, 9, 8), (256, 256, 256)]),
     ],
     ids=str,
 )
-def test_rewritten_operators_give_the_same_gradients(layer, shape):
+def test_rewritten_operators_give_the_same_gradients(layer, shape, two_threads):
     def gradients(pixels):
         inputs = pixels.float().requires_grad_()
         outputs = layer(inputs)
@@ -52,19 +66,33 @@ def test_rewritten_operators_give_the_same_gradients(layer, shape):
 
     torch.manual_seed(0)
     traced_on, pixels = torch.randint(3, (2, *shape), dtype=torch.uint8)  # Three values make many ties.
-    torch.testing.assert_close(make_fx(gradients, REWRITES)(traced_on)(pixels), gradients(pixels))
+    torch.testing.assert_close(
+        make_fx(gradients, rewrites(shape[0]))(traced_on)(pixels), gradients(pixels), rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("chains", [1, 3])
 @pytest.mark.parametrize(
     "model", sorted({path.stem for path in (CONFIGS / "model").glob("*.yaml")} - {"cifar_resnet18"})
 )
-def test_every_bundled_model_can_be_recorded(model, chains, small_data, monkeypatch, capsys):
-    """The recording runs as it is, without the slow compiler, and must pass the check against plain steps."""
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *arguments, **options: graph)
+def test_every_bundled_model_can_be_recorded(model, chains, small_data, as_recorded, capsys):
     job = [f"model={model}", "sampler=sghmc", f"sampler.chains={chains}", "sampler.compile=true", "sampler.samples=1"]
     train([*job, "trainer.max_steps=4", "trainer.accelerator=cpu", "+trainer.limit_val_batches=0", "hydra.run.dir=run"])
     assert summary()["seconds"]["compiling"] > 0 and "not compiled" not in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("small_data", "as_recorded", "two_threads")
+@pytest.mark.parametrize(("model", "threads"), [("pmf", 1), ("mnist_bnn", 2)])
+def test_cores_go_to_the_noise_only_without_matrix_products(model, threads, monkeypatch):
+    seen, advance = set(), FastSteps.advance
+    monkeypatch.setattr(FastSteps, "advance", lambda *args: seen.add(torch.get_num_threads()) or advance(*args))
+    monkeypatch.setattr("sgmcmc.sampling.fast.cores.LARGE", 0)
+    monkeypatch.setattr(noise, "CPU_CHUNK", 9000)
+    job = [f"model={model}", "sampler=sgld", "sampler.kernel.lr=0.001", "trainer.max_steps=20", "sampler.samples=4"]
+    for compile in ("true", "false"):
+        train([*job, "trainer.accelerator=cpu", f"sampler.compile={compile}", f"hydra.run.dir=run_{compile}"])
+    assert_same_draws(Posterior.load("run_true"), Posterior.load("run_false"), rtol=1e-4, atol=1e-5)
+    assert (seen, torch.get_num_threads()) == ({threads}, 2)
 
 
 def test_cifar_cnn_is_the_conventional_network():
@@ -121,7 +149,7 @@ def test_noise_depends_on_nothing_but_the_seed_and_the_step(small_parts, monkeyp
     source = noise.Noise(like, 0)
     assert torch.equal(source[4], expected[4])
     if ahead:
-        source.draw_ahead()
+        source.draw_ahead(threads)
     jumps = torch.randint(25, (40,), generator=torch.Generator().manual_seed(0)).tolist()
     for step in [*range(4, 25), *jumps]:
         assert torch.equal(source.span(step, 1 + step % 5), expected[step : step + 1 + step % 5])

@@ -27,10 +27,10 @@ class Noise(Chunks):
         self._begun = -1
         self._jobs: list[tuple[Callable[[], None], Future[None] | None]] = []
 
-    def draw_ahead(self) -> None:
-        """Draw each chunk while the last is in use. That pays only if the steps leave a core idle."""
-        if self._helpers:
-            self._buffers.append(torch.empty_like(self._buffers[0]))
+    def draw_ahead(self, threads: int) -> None:
+        """Draw each chunk while the last is in use. That pays only if the steps leave so many cores idle."""
+        self._helpers = ThreadPoolExecutor(threads)
+        self._buffers.append(torch.empty_like(self._buffers[0]))
 
     def _draw(self, chunk: int) -> Tensor:
         if self._begun != chunk:

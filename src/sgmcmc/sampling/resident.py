@@ -11,6 +11,7 @@ from sgmcmc.kernels import CorrectedKernel
 from sgmcmc.models.bayesian import BayesianModule
 from sgmcmc.sampling import loaders
 from sgmcmc.sampling.fast.compiled import CompiledSteps, pays
+from sgmcmc.sampling.fast.cores import limited_to, share_cores
 from sgmcmc.sampling.fast.replayed import ReplayedSteps
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.settings import Settings, Workload
@@ -30,6 +31,7 @@ class ResidentSource(Source):
             split = Split(split.inputs.double(), split.targets, split.augment)
         self.data, self._loader = split, loader
         self.run: Run | None = None
+        self._threads = torch.get_num_threads()
         self._data_source = trainer.fit_loop._data_source
         self._before = self._data_source.instance, trainer.limit_val_batches, trainer.val_check_interval
         self._data_source.instance, trainer.limit_val_batches, trainer.val_check_interval = (_Ticks(self), 0, 1.0)
@@ -55,7 +57,7 @@ class ResidentSource(Source):
         if chain.position.is_cuda:
             run.fast = ReplayedSteps(chain, target)
         elif chain.position.is_cpu and (wanted or pays(chain, target)):
-            run.fast = CompiledSteps(chain, target)
+            run.fast, self._threads = CompiledSteps(chain, target), share_cores(chain, target)
 
     def release(self) -> None:
         trainer = self.trainer
@@ -74,7 +76,7 @@ class ResidentSource(Source):
         chain, deadline = run.chain, time.perf_counter() + BLOCK_SECONDS
         pauses = [chain.readings.every, self.validate_every]
         stop = min(run.plan.steps, *(chain.step - chain.step % every + every for every in pauses)) if chain.step else 1
-        with torch.no_grad():
+        with torch.no_grad(), limited_to(self._threads):
             while chain.step < stop:
                 if not (run.fast and run.fast.advance(stop)):
                     chain.advance(run.target)

@@ -8,14 +8,13 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from sgmcmc.sampling.chain import Chain
-from sgmcmc.sampling.fast.rewrites import REWRITES, TINY
+from sgmcmc.sampling.fast.rewrites import TINY, rewrites
 from sgmcmc.sampling.fast.steps import FastSteps
 from sgmcmc.sampling.target import ResidentTarget
 
 COMPILING_SECONDS = 6
 UNROLLED, LONG = 8, 80_000  # In a tiny model's long run, one call takes several steps. That is slower to compile.
 _SCATTERS = ("index_add", "index_put", "scatter", "embedding", "gather")
-_THREADED = ("mm.", "convolution")
 
 
 def pays(chain: Chain, target: ResidentTarget) -> bool:
@@ -47,13 +46,12 @@ class CompiledSteps(FastSteps):
         settings = [chain.coordinates.centre, chain.coordinates.root] if chain.coordinates else []
         self._state = [*self._changing(), chain.potential.precision, *settings]
         inputs = self._inputs(self.width, hot)
-        self._rehearse(lambda: graphs.append(make_fx(self._steps, REWRITES)(*inputs)))
+        trace = make_fx(self._steps, rewrites(self.target.order.batch_size))
+        self._rehearse(lambda: graphs.append(trace(*inputs)))
         options: dict[str, Any] = {"fallback_random": True}
         # Scattered sums keep their order only on one thread, and a resumed run must repeat them exactly.
         if any(name in graphs[0].code for name in _SCATTERS):
             options["cpp.threads"] = 1
-            if not any(name in graphs[0].code for name in _THREADED):
-                chain.noise.draw_ahead()
         self._compiled: Any = torch._inductor.compile(graphs[0], [*inputs], options=options)
         return lambda: self._steps(*inputs), lambda: self._compiled(*inputs)
 

@@ -3,6 +3,7 @@
 Each returns `NotImplemented` for arguments that are better left alone.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +12,25 @@ from torch.nn import functional
 
 aten = torch.ops.aten
 TINY = 2**14  # Multiplications.
+SHARE = 128  # The fewest rows of a batch that are worth a thread's own product.
 
 
-def _product(left: Tensor, right: Tensor) -> Any:
-    """A small matrix product as a sum, which is fused with its neighbours instead of being called."""
-    small = left.numel() * right.shape[-1] <= TINY
-    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2) if small else NotImplemented
+def _product(batch_size: int, left: Tensor, right: Tensor) -> Any:
+    if left.numel() * right.shape[-1] <= TINY:  # As a sum, it is fused with its neighbours instead of being called.
+        return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
+    threads = torch.get_num_threads()
+    if left.ndim > 2 or threads == 1 or batch_size % threads or batch_size < threads * SHARE:
+        return NotImplemented
+    # Each thread keeps its own share of the batch from layer to layer, which spares copies between the cores' caches.
+    if len(left) == batch_size:
+        return aten.bmm(left.unflatten(0, (threads, -1)), right.expand(threads, -1, -1)).flatten(0, 1)
+    if len(right) == batch_size:
+        return aten.bmm(left.unflatten(1, (threads, -1)).transpose(0, 1), right.unflatten(0, (threads, -1))).sum(0)
+    return NotImplemented
 
 
-def _product_plus(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
-    product = NotImplemented if factors else _product(left, right)
+def _product_plus(batch_size: int, bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    product = NotImplemented if factors else _product(batch_size, left, right)
     return product if product is NotImplemented else bias + product
 
 
@@ -59,11 +69,14 @@ def _copy(tensor: Tensor | float, **changes: Any) -> Any:
 torch.library.define("sgmcmc::to_float", "(Tensor bytes) -> Tensor")
 torch.library.impl("sgmcmc::to_float", "default", Tensor.float)
 
-REWRITES: Any = {
-    aten.mm.default: _product,
-    aten.bmm.default: _product,
-    aten.addmm.default: _product_plus,
-    aten.convolution_backward.default: _convolution_backward,
-    aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
-    aten._to_copy.default: _copy,
-}
+
+def rewrites(batch_size: int) -> Any:
+    """As `make_fx` takes them."""
+    return {
+        aten.mm.default: partial(_product, batch_size),
+        aten.bmm.default: partial(_product, batch_size),
+        aten.addmm.default: partial(_product_plus, batch_size),
+        aten.convolution_backward.default: _convolution_backward,
+        aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
+        aten._to_copy.default: _copy,
+    }
