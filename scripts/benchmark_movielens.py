@@ -21,7 +21,7 @@ from sgmcmc.cli.building import rebuild
 TRAIN = [sys.executable, str(Path(__file__).parents[1] / "train.py"), "model=pmf"]
 GOAL = 0.845
 RUNS = {
-    "auto": ["data.batch_size=40000", "trainer.max_steps=7000"],
+    "auto": ["data.batch_size=40000", "trainer.max_steps=8000"],
     # The paper's step, momentum, batch, Gibbs steps and burn-in; its run goes on to 2,000,000 steps.
     "paper": [
         "sampler=sghmc",

@@ -39,6 +39,8 @@ class Split:
         if self.channels_last:
             # Gathered in memory order: faster, and convolutions want it so.
             inputs = self.inputs.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
+        elif self.inputs.is_cpu and self.inputs.dtype == torch.int64 and self.inputs.is_contiguous():
+            inputs = torch.from_numpy(self.inputs.numpy().take(rows.numpy(), 0))  # Twice as fast for rows of a few ids.
         else:
             inputs = self.inputs.index_select(0, rows)
         return Split(inputs, self.targets.index_select(0, rows), self.augment)

@@ -19,7 +19,7 @@ _SCATTERS = ("index_add", "index_put", "scatter", "embedding", "gather")
 
 def pays(chain: Chain, target: ResidentTarget) -> bool:
     """From sizes and never from a clock, so that a resumed run decides alike."""
-    saved_seconds = 3.5e-4 + len(chain.position) * (1e-9 * chain.weights.size + 1e-7 * target.order.batch_size)
+    saved_seconds = 3.5e-4 + len(chain.position) * (3e-9 * chain.weights.size + 1e-7 * target.order.batch_size)
     layers = list(target.module.modules())
     if convolutions := [layer for layer in layers if isinstance(layer, nn.modules.conv._ConvNd)]:
         # These gain by the rewrites alone, and come out slower where those do not apply.
@@ -28,7 +28,6 @@ def pays(chain: Chain, target: ResidentTarget) -> bool:
         halving = all(side in (2, (2, 2)) for pool in pools for side in (pool.kernel_size, pool.stride))
         if not (biased and halving and target.data.channels_last and len(chain.position) == 1):
             return False
-        saved_seconds += 4e-4
     return chain.plan.horizon * saved_seconds >= COMPILING_SECONDS
 
 
