@@ -289,6 +289,22 @@ def test_what_a_model_changes_as_it_runs_is_not_frozen_by_tracing(kept_as, chain
     torch.testing.assert_close(draws[..., 0], torch.arange(1.0, 21).expand(chains, -1))  # Each step lands on its count.
 
 
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_counter_outside_the_model_is_not_frozen_by_tracing(compile):
+    calls = 0
+
+    class Switching(NoData):
+        def forward(self, x):
+            nonlocal calls
+            calls += 1
+            return 0 * x + self.weight[0] - float(calls > 10)
+
+    loader = DataLoader(TensorDataset(torch.zeros(2), torch.zeros(2)), 2)
+    options = {"steps": 20, "burn_in": 0, "samples": 20, "compile": compile}
+    draws = fit(BayesianModule(Switching(1), Normal(1.0), Flat()), loader, SGD(1.0), **options).draws("weight")
+    assert draws.flatten()[[0, -1]].tolist() == [0, 1]
+
+
 def test_chains_and_seeds_differ_and_a_rerun_does_not():
     problem = Conjugate(outputs=2)
 
