@@ -31,7 +31,7 @@ from sgmcmc.cli.predict import predict
 from sgmcmc.cli.report import report
 from sgmcmc.cli.train import CONFIGS, train
 from sgmcmc.functional import in_pieces
-from sgmcmc.models.images import mnist_bnn
+from sgmcmc.zoo.images import mnist_bnn
 
 FULL_DATA = {"metropolis", "hmc", "naive_sghmc"}
 

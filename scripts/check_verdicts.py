@@ -16,7 +16,7 @@ from scipy import special
 from torch.utils.data import DataLoader, TensorDataset
 
 from sgmcmc import SGHMC, SGLD, DivergenceError, Flat, Sampler
-from sgmcmc.models.tabular import linear_model
+from sgmcmc.zoo.tabular import linear_model
 
 PROBLEMS = [(60, 2, 0.0), (400, 6, 0.7)]  # Rows, columns, and the columns' correlation.
 KERNELS = [SGLD(lr) for lr in (3e-4, 3e-3, 0.02, 0.1)] + [SGHMC(lr) for lr in (3e-5, 5e-4, 4e-3, 0.03)]

@@ -6,12 +6,16 @@ import pytest
 from helpers import ROOT
 
 PACKAGE = ROOT / "src" / "sgmcmc"
-MAY_IMPORT = {
-    "cli": {"report", "sampling", "posterior", "data"},
-    "report": {"posterior", "data"},
-    "sampling": {"posterior", "kernels", "models", "data"},
-    "testing.py": {"kernels"},
-}
+# From the bottom up. A part may import those in earlier rows, and the primitives at the package's root.
+LAYERS = [
+    {"model", "kernels", "data", "runs"},
+    {"engine", "zoo", "posterior", "testing.py"},
+    {"adapt", "baselines", "report"},
+    {"sampling"},
+    {"lightning"},
+    {"cli"},
+]
+MAY_IMPORT = {part: set().union(*LAYERS[:height]) for height, layer in enumerate(LAYERS) for part in layer}
 
 
 @pytest.mark.parametrize("part", sorted(path.name for path in PACKAGE.iterdir() if path.name[0] != "_"))

@@ -29,8 +29,8 @@ def load(name):
     """The bundled model, and its training inputs and targets."""
     from sgmcmc import Flat, GaussianGamma
     from sgmcmc.data import generated, images, movielens
-    from sgmcmc.models import pmf, tabular
-    from sgmcmc.models.images import cifar_cnn, mnist_bnn
+    from sgmcmc.zoo import pmf, tabular
+    from sgmcmc.zoo.images import cifar_cnn, mnist_bnn
 
     folder = os.environ.get("SGMCMC_DATA", "data")
     read, build = {

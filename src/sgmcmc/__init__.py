@@ -11,14 +11,14 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "errors": ["DivergenceError", "SgmcmcError"],
     "kernels": ["Auto", "BAOAB", "HMC", "Kernel", "Metropolis", "NaiveSGHMC", "SGD", "SGHMC", "SGLD", "SGNHT", "State"],
-    "kernels.baselines": ["MCDropout", "SWAG", "VI"],
-    "likelihoods": ["Categorical", "Normal"],
-    "models.bayesian": ["BayesianModule"],
-    "models.density": ["Density"],
+    "baselines.kernels": ["MCDropout", "SWAG", "VI"],
+    "model.likelihoods": ["Categorical", "Normal"],
+    "model.bayesian": ["BayesianModule"],
+    "model.density": ["Density"],
     "posterior.posterior": ["Posterior"],
-    "priors": ["Flat", "Gaussian", "GaussianGamma"],
-    "sampling.callback": ["Sampler"],
-    "schedules": ["Constant", "Cyclical", "Polynomial"],
+    "model.priors": ["Flat", "Gaussian", "GaussianGamma"],
+    "lightning.callback": ["Sampler"],
+    "engine.schedules": ["Constant", "Cyclical", "Polynomial"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_HOMES)

@@ -236,7 +236,9 @@ def test_a_run_is_extended_but_never_overwritten_or_redirected():
     assert (summary()["steps"], summary()["samples"]) == (100, 176)
 
 
-@pytest.mark.parametrize("target", ["os.mkdir", "sgmcmc.files.os.mkdir", "sgmcmc.data.images.Path", "${oc.env:HOME}"])
+@pytest.mark.parametrize(
+    "target", ["os.mkdir", "sgmcmc.runs.files.os.mkdir", "sgmcmc.data.images.Path", "${oc.env:HOME}"]
+)
 def test_a_stored_config_runs_no_foreign_code_unasked(target):
     run("sampler=sgld", *SHORT)
     config = yaml.safe_load(Path("run/config.yaml").read_text())

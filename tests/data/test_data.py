@@ -18,7 +18,7 @@ from sgmcmc import GaussianGamma
 from sgmcmc.data import movielens
 from sgmcmc.data.images import CIFAR10, MNIST, crop_and_flip
 from sgmcmc.errors import DataError
-from sgmcmc.models.pmf import pmf
+from sgmcmc.zoo.pmf import pmf
 
 
 @pytest.fixture

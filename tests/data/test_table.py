@@ -9,7 +9,7 @@ from sgmcmc import Flat
 from sgmcmc.cli.train import train
 from sgmcmc.data.table import Table
 from sgmcmc.errors import SgmcmcError
-from sgmcmc.models.tabular import linear_model
+from sgmcmc.zoo.tabular import linear_model
 
 RANDOM = np.random.default_rng(0)
 DISTRICTS = ["north", "south", "Zürich"]

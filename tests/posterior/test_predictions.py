@@ -8,9 +8,10 @@ from helpers import QUIET, Classifier, Conjugate, class_data, class_loader, erro
 from scipy import optimize, stats
 from torch import nn
 
-from sgmcmc import BAOAB, Categorical, Normal, Posterior, store
+from sgmcmc import BAOAB, Categorical, Normal, Posterior
 from sgmcmc.errors import SettingError
-from sgmcmc.metrics import Mixture, scores
+from sgmcmc.posterior.metrics import Mixture, scores
+from sgmcmc.runs import store
 
 
 def with_biases(tmp_path, biases):

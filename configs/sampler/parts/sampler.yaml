@@ -11,5 +11,6 @@ control_variates: null
 compile: null
 parameters: null  # name patterns, such as ["head.*"]
 num_data: null
+generalised: false  # sample a loss with class weights, smoothing or a penalty as it is
 checkpoint_seconds: 60
 verbose: true

@@ -15,7 +15,7 @@ from sgmcmc.cli.config import Config
 from sgmcmc.data.tensors import TensorData
 from sgmcmc.errors import SettingError, SgmcmcError
 from sgmcmc.flavours import package_of
-from sgmcmc.store import Reader
+from sgmcmc.runs.store import Reader
 
 
 def build(config: Config, group: str, **offered: Any) -> Any:

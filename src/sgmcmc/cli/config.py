@@ -14,10 +14,10 @@ from hydra.errors import InstantiationException
 from hydra.utils import call, get_object
 from omegaconf import DictConfig, OmegaConf
 
-from sgmcmc import files
 from sgmcmc.cli.messages import unknown_key
 from sgmcmc.errors import SettingError, StoreError, check_count, check_number, check_unchanged
 from sgmcmc.limits import check_given, check_limits
+from sgmcmc.runs import files
 
 Config = dict[str, Any]
 
@@ -32,7 +32,7 @@ FREE_IN_SWEEP = (
     "schema*",
 )
 FREE = (*FREE_IN_SWEEP, "sampler.kernel.lr", "sampler.kernel.momentum", "sampler.kernel.epsilon", "data.path")
-_OWN_TARGET = re.compile(r"sgmcmc\.([A-Z]\w*|(models|data)\.\w+\.[A-Za-z]\w*)")
+_OWN_TARGET = re.compile(r"sgmcmc\.([A-Z]\w*|(zoo|data)\.\w+\.[A-Za-z]\w*)")
 
 
 class NothingToScale(SettingError):

@@ -5,10 +5,10 @@ import csv
 from pathlib import Path
 from typing import Any
 
-from sgmcmc import files
 from sgmcmc.cli import config as configs
 from sgmcmc.cli.messages import short_errors
 from sgmcmc.errors import SettingError
+from sgmcmc.runs import files
 
 
 def predict(arguments: list[str]) -> None:
@@ -50,7 +50,7 @@ def _predictions(config: configs.Config, options: argparse.Namespace) -> dict[st
 
 
 def _write(path: Path, columns: dict[str, list[Any]]) -> None:
-    from sgmcmc.tables import spreadsheet_text
+    from sgmcmc.report.text import spreadsheet_text
 
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(

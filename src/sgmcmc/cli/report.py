@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from sgmcmc import files
 from sgmcmc.cli import config as configs
 from sgmcmc.cli.messages import short_errors
 from sgmcmc.errors import check_choice
+from sgmcmc.runs import files
 
 
 def report(arguments: list[str]) -> None:

@@ -12,11 +12,11 @@ from hydra.utils import instantiate
 from pytorch_lightning import seed_everything
 from pytorch_lightning.utilities import rank_zero_only
 
-from sgmcmc import files
 from sgmcmc.cli import config as configs
 from sgmcmc.cli.building import build, build_data, build_model, load_weights
 from sgmcmc.errors import SettingError, StoreError
 from sgmcmc.flavours import package_of
+from sgmcmc.runs import files
 
 
 def run(config: configs.Config, directory: Path, resuming: bool, resume_command: str) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from sgmcmc import files
 from sgmcmc.errors import SgmcmcError, StoreError, check_count
+from sgmcmc.runs import files
 
 RECORD = "sweep.json"
 _NOT_IN_NAMES = ("model", "sampler", "experiment", "variant", "swept", "data_dir", "data.path", "init_from")
@@ -55,7 +55,7 @@ class Sweep:
     def finish(self, complete: bool) -> None:
         if not self.directory:
             return
-        from sgmcmc.tables import METRIC_NAMES, plain_console, table
+        from sgmcmc.report.text import METRIC_NAMES, plain_console, table
 
         runs = sorted(path.parent for path in self.directory.glob(f"*/{files.SUMMARY}"))
         summaries = [summary_of(run) for run in runs]

@@ -12,11 +12,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from sgmcmc import files
 from sgmcmc.cli import config as configs
 from sgmcmc.cli import ranks, sweeps
 from sgmcmc.cli.messages import explained, short_errors
 from sgmcmc.errors import SgmcmcError
+from sgmcmc.runs import files
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = next(path for path in (_PACKAGE / "configs", _PACKAGE.parents[1] / "configs") if path.is_dir())

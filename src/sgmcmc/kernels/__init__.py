@@ -3,7 +3,6 @@
 from sgmcmc.kernels.auto import Auto
 from sgmcmc.kernels.baoab import BAOAB
 from sgmcmc.kernels.base import Kernel, State
-from sgmcmc.kernels.baselines import SWAG, VI, MCDropout
 from sgmcmc.kernels.corrected import CorrectedKernel, Target
 from sgmcmc.kernels.hmc import HMC, NaiveSGHMC
 from sgmcmc.kernels.metropolis import Metropolis
@@ -18,12 +17,9 @@ __all__ = [
     "SGHMC",
     "SGLD",
     "SGNHT",
-    "SWAG",
-    "VI",
     "Auto",
     "CorrectedKernel",
     "Kernel",
-    "MCDropout",
     "Metropolis",
     "NaiveSGHMC",
     "State",

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from sgmcmc.errors import SettingError, StoreError, check_count
-from sgmcmc.files import runs_in
 from sgmcmc.functional import Tensors, evaluating, in_pieces, moved_to, over_samples
-from sgmcmc.likelihoods import Categorical, Likelihood, Normal
+from sgmcmc.model.likelihoods import Categorical, Likelihood, Normal
 from sgmcmc.posterior.predictions import ClassAverage, ClassPrediction, NormalAverage, NormalPrediction
-from sgmcmc.store import Reader
+from sgmcmc.runs.files import runs_in
+from sgmcmc.runs.store import Reader
 
 if TYPE_CHECKING:
     from sgmcmc.posterior.serving import PosteriorModule

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from sgmcmc.errors import check_number
-from sgmcmc.likelihoods import Normal
-from sgmcmc.metrics import Mixture
+from sgmcmc.model.likelihoods import Normal
+from sgmcmc.posterior.metrics import Mixture
 
 GRID = torch.linspace(-9, 9, 129, dtype=torch.float64).sinh()  # In sds: fine at the centre, and very wide.
 PIECE = 2**17

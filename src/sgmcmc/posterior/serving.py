@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from sgmcmc.flavours import LightningModule
 from sgmcmc.functional import Tensors, evaluating, moved_to, over_samples
-from sgmcmc.likelihoods import Categorical, Likelihood, Normal
-from sgmcmc.metrics import Mixture, score_samples, scores
+from sgmcmc.model.likelihoods import Categorical, Likelihood, Normal
+from sgmcmc.posterior.metrics import Mixture, score_samples, scores
 
 
 class PosteriorModule(LightningModule):

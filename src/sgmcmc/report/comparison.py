@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from sgmcmc.errors import StoreError
-from sgmcmc.files import leaves
 from sgmcmc.report.runs import StoredRun
-from sgmcmc.tables import METRIC_NAMES, number, spreadsheet_text
+from sgmcmc.report.text import METRIC_NAMES, number, spreadsheet_text
+from sgmcmc.runs.files import leaves
 
 _NO_PART_OF_A_METHOD = ("seed", "data_dir", "figure", "schema*", "names.*", "sampler.verbose", "sampler.checkpoint_*")
 COLUMNS = {

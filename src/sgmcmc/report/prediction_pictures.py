@@ -12,7 +12,7 @@ from torchvision.transforms.functional import rotate
 
 from sgmcmc.data.images import MNIST, FashionMNIST
 from sgmcmc.data.tensors import Split, TensorData
-from sgmcmc.likelihoods import Categorical
+from sgmcmc.model.likelihoods import Categorical
 from sgmcmc.report.runs import StoredRun, canvas
 
 ROWS, SAMPLES = 2000, 32  # Bounds on the work for each picture.

@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sgmcmc import files
 from sgmcmc.posterior.posterior import Posterior
+from sgmcmc.runs import files
 
 Loader = Callable[[Path], tuple[Any, Any]]  # A run's model and data, built from its config.
 Drawing = tuple[Figure, list[dict[str, Any]]]  # A picture, and its numbers as the rows of a table.

@@ -1,1 +1,1 @@
-"""The run itself, free of Lightning, and the Sampler callback with its two gradient sources."""
+"""One run, put together from its settings, then stored, watched and judged. It knows no Trainer."""

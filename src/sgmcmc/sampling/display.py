@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from sgmcmc.report.text import METRIC_NAMES, number, plain_console, table
 from sgmcmc.sampling.recording import disk_needed
 from sgmcmc.sampling.run import Run
-from sgmcmc.tables import METRIC_NAMES, number, plain_console, table
 
 
 class Display:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sgmcmc.engine.weights import Weights
 from sgmcmc.functional import Tensors, evaluating, moved_to
-from sgmcmc.likelihoods import Likelihood
-from sgmcmc.metrics import Mixture, score_samples, scores
-from sgmcmc.sampling.weights import Weights
-from sgmcmc.store import Reader
+from sgmcmc.model.likelihoods import Likelihood
+from sgmcmc.posterior.metrics import Mixture, score_samples, scores
+from sgmcmc.runs.store import Reader
 
 TRACED = 64  # Held-out data whose log-likelihood under each sample stands in for a network's parameters.
 

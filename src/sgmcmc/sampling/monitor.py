@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from sgmcmc import __version__
-from sgmcmc.files import SUMMARY, write_json
 from sgmcmc.posterior.posterior import Posterior
+from sgmcmc.runs.files import SUMMARY, write_json
+from sgmcmc.runs.store import Writer
 from sgmcmc.sampling.display import Display
 from sgmcmc.sampling.evaluation import Batches, Evaluation
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.summary import diagnose
-from sgmcmc.store import Writer
 
 TAGS = {
     "loss": "train/loss",

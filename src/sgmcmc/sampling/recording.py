@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sgmcmc import __version__, store
+from sgmcmc import __version__
 from sgmcmc.errors import SettingError, StoreError, check_unchanged
 from sgmcmc.functional import Tensors
-from sgmcmc.models.bayesian import BayesianModule
+from sgmcmc.model.bayesian import BayesianModule
+from sgmcmc.runs import store
 from sgmcmc.sampling.run import Run
 
 

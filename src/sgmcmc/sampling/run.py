@@ -7,28 +7,29 @@ from typing import Any
 import torch
 from torch import nn
 
+from sgmcmc.adapt import choices
+from sgmcmc.adapt.gaussian import GaussianTuner, Laplace, fit_laplace
+from sgmcmc.adapt.online import DESCENT, OnlineTuner
+from sgmcmc.adapt.steps import Tuner
+from sgmcmc.adapt.warm_up import LEAST_STEPS, LearnAnchor, LearnMass, LearnNoise, discount_noise
+from sgmcmc.baselines.collectors import attach_collector
 from sgmcmc.data.tensors import BatchOrder, Split, checksum
+from sgmcmc.engine.chain import Chain
+from sgmcmc.engine.mass import given_root
+from sgmcmc.engine.plan import Plan
+from sgmcmc.engine.potential import Potential, choose_prior
+from sgmcmc.engine.recorded.steps import FastSteps
+from sgmcmc.engine.schedules import Constant, Cyclical
+from sgmcmc.engine.target import ResidentTarget
+from sgmcmc.engine.weights import Weights, random_layers
+from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError, check_unchanged
 from sgmcmc.functional import moved_to
 from sgmcmc.kernels import Auto, CorrectedKernel
-from sgmcmc.models.bayesian import BayesianModule
-from sgmcmc.priors import GaussianGamma
-from sgmcmc.sampling.auto import choices
-from sgmcmc.sampling.auto.gaussian import GaussianTuner, Laplace, fit_laplace
-from sgmcmc.sampling.auto.online import DESCENT, OnlineTuner
-from sgmcmc.sampling.auto.steps import Tuner
-from sgmcmc.sampling.chain import Chain
-from sgmcmc.sampling.collectors import attach_collector
-from sgmcmc.sampling.fast.steps import FastSteps
-from sgmcmc.sampling.mass import given_root
-from sgmcmc.sampling.plan import Plan
-from sgmcmc.sampling.potential import Potential, choose_prior
+from sgmcmc.model.bayesian import BayesianModule
+from sgmcmc.model.priors import GaussianGamma
 from sgmcmc.sampling.refusals import refuse_unsuitable
-from sgmcmc.sampling.settings import Settings, Workload
-from sgmcmc.sampling.target import ResidentTarget
-from sgmcmc.sampling.warm_up import LEAST_STEPS, LearnAnchor, LearnMass, LearnNoise, discount_noise
-from sgmcmc.sampling.weights import Weights, random_layers
-from sgmcmc.schedules import Constant, Cyclical
+from sgmcmc.sampling.settings import Settings, completed
 
 SMALL = 500  # Up to this many parameters, each is reported by name.
 DISK = 2 * 10**9  # Bytes that the usual number of samples may take.
@@ -62,7 +63,7 @@ class Run:
         if self.automatic:
             horizon = saved["plan"]["segments"][0][0] if saved else workload.steps
             cycles = saved["method"]["schedule"] == "Cyclical" if saved else self._style.cycles and not self.gaussian
-            self.settings = choices.completed(settings, self.gaussian, cycles, horizon)
+            self.settings = completed(settings, self.gaussian, cycles, horizon)
         if saved:
             check_unchanged(saved["method"], self._method())
         self.plan = self._plan(saved)
@@ -207,7 +208,7 @@ class Run:
             chain.add_gibbs_step(noise_prior, target.redraw_noise_level, epoch)
         tuner, learned_mass = None, settings.mass if isinstance(settings.mass, str) else None
         if isinstance(kernel := settings.kernel, Auto):
-            batches = self.workload.num_data / self.workload.batch_size if self.workload.batch_size else epoch
+            batches = self.workload.batches
             tuner = GaussianTuner(kernel) if self.gaussian else OnlineTuner(kernel, learned_mass, batches, self._style)
             chain.quiet_until = 0 if self.gaussian else self.plan.warm_up // DESCENT
             chain.warm_ups.append(tuner)

@@ -1,16 +1,16 @@
-"""What the user asks of a run, and what a gradient source finds out about its data."""
+"""What the user asks of a run."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
+from sgmcmc.engine.schedules import Constant, Cyclical, Schedule
 from sgmcmc.errors import SettingError, check_choice
 from sgmcmc.kernels import SGD, Auto, CorrectedKernel, Kernel
-from sgmcmc.likelihoods import Likelihood
 from sgmcmc.limits import check_given, check_limits
-from sgmcmc.priors import Prior
-from sgmcmc.schedules import Schedule
+from sgmcmc.model.likelihoods import Likelihood
+from sgmcmc.model.priors import Prior
 
 LEARNED_MASSES = ("tensor", "diagonal", "dense")
 
@@ -32,6 +32,7 @@ class Settings:
     prior: Prior | None
     likelihood: Likelihood | None
     num_data: int | None
+    generalised: bool
     parameters: Sequence[str] | None
     directory: str | os.PathLike[str] | None
     seed: int | None
@@ -44,7 +45,7 @@ class Settings:
                 raise SettingError(f"{name} must be an instance of a {name.title()}, not {getattr(self, name)!r}.")
         check_given(**vars(self))
         check_limits(checkpoint_seconds=self.checkpoint_seconds)
-        for name in ("control_variates", "compile"):
+        for name in ("control_variates", "compile", "generalised"):
             check_choice(name, getattr(self, name), [True, False, None])
         if isinstance(self.mass, str):
             check_choice("mass", self.mass, LEARNED_MASSES)
@@ -65,12 +66,12 @@ class Settings:
         return next((name for name, needed in needs.items() if needed), None)
 
 
-@dataclass
-class Workload:
-    num_data: int
-    batch_size: int | None
-    steps_per_epoch: int
-    steps: int
-    fingerprint: str | None = None
-    augmented: bool = False
-    notes: list[str] = field(default_factory=list)
+def completed(settings: Settings, gaussian: bool, cycles: bool, steps: int) -> Settings:
+    """With what the user left open filled in. Cycles alternate fast, hot moves with accurate ones."""
+    schedule = Cyclical(cycles=min(5, steps), shape="linear", noise_throughout=True) if cycles else Constant()
+    return replace(
+        settings,
+        schedule=settings.schedule or schedule,
+        burn_in=0.2 if settings.burn_in is None else settings.burn_in,
+        mass=("dense" if gaussian else "diagonal") if settings.mass is None else settings.mass,
+    )

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgmcmc.engine.readings import means
 from sgmcmc.posterior.diagnostics import HEAT_ALARM, R_HAT_ALARM, Verdict, convergence, dispersion
 from sgmcmc.posterior.posterior import Posterior
-from sgmcmc.sampling.readings import means
 from sgmcmc.sampling.run import Run
 
 DISPERSION_WORK = 2e10  # Draws × data × parameters that the exact gradients may cost.

@@ -6,10 +6,10 @@ from rich.console import Console
 from torch.utils.tensorboard import SummaryWriter
 
 from sgmcmc.errors import check_choice
-from sgmcmc.files import runs_in, write_json
 from sgmcmc.report.figures import networks, toys, tutorial
 from sgmcmc.report.runs import Loader, StoredRun
-from sgmcmc.tables import table
+from sgmcmc.report.text import table
+from sgmcmc.runs.files import runs_in, write_json
 
 FIGURES = {
     "figure1": toys.figure1,

@@ -1,0 +1,1 @@
+"""What a warm-up learns, and what `Auto` chooses."""

@@ -1,0 +1,1 @@
+"""Approximations to compare the samplers with."""

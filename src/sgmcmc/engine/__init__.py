@@ -1,0 +1,1 @@
+"""The chains' state, plan, potential, noise and steps. It knows no Trainer."""

@@ -1,0 +1,19 @@
+"""What a source of gradients finds out about its data."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Workload:
+    num_data: int
+    batch_size: int | None
+    steps_per_epoch: int
+    steps: int
+    fingerprint: str | None = None
+    augmented: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def batches(self) -> float:
+        """The data's size over a step's share of it."""
+        return self.num_data / self.batch_size if self.batch_size else self.steps_per_epoch

@@ -1,0 +1,301 @@
+"""The Sampler callback: it takes over a Trainer's optimisation."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgmcmc import seeds
+from sgmcmc.engine.schedules import Schedule
+from sgmcmc.engine.weights import check_selection, freeze_others, frozen_norms
+from sgmcmc.errors import DivergenceError, SettingError, StoreError
+from sgmcmc.flavours import Callback
+from sgmcmc.kernels import SGD, Auto, Kernel
+from sgmcmc.lightning import checkpoints, loaders
+from sgmcmc.lightning.closure import ChainOptimizer
+from sgmcmc.lightning.interrupts import Interrupts
+from sgmcmc.lightning.refusals import refuse_unsupported
+from sgmcmc.lightning.source_choice import choose_source
+from sgmcmc.model.likelihoods import Likelihood
+from sgmcmc.model.priors import Prior
+from sgmcmc.runs import files
+from sgmcmc.sampling.display import Display
+from sgmcmc.sampling.monitor import Monitor
+from sgmcmc.sampling.recording import choose_directory, open_store
+from sgmcmc.sampling.run import Run
+from sgmcmc.sampling.settings import Settings
+
+AGREE_EVERY = 20  # Steps between the ranks' agreeing on whether to save or stop.
+
+
+class Sampler(Callback):
+    """Samples exp(−U / T), with U = N · the mean training loss − log prior.
+
+    Args:
+        kernel: The transition rule, such as `SGHMC(lr, momentum)`. By default `Auto()`, whose warm-up also
+            chooses whichever of the schedule, chains, mass and control variates are not given.
+        schedule: Scales the step size and switches the noise; constant by default.
+        temperature: T. By default 1, the Bayesian posterior; for `SGD`, 0.
+        burn_in: The fraction of the run that keeps no draw. By default 0.2, and 0 with cycles.
+        samples: Draws kept for each chain.
+        chains: Chains run side by side. All but the first are initialised afresh, unless `same_start`.
+        mass: "tensor", "diagonal" or "dense" to learn one in burn-in; or the mass itself.
+        control_variates: Subtract the minibatch noise at a point found in burn-in.
+        compile: Compile whole steps on resident data, on a GPU as a CUDA graph. By default where it pays.
+        prior: For a module that has none of its own. A standard normal by default.
+        likelihood: Lets the run score a module that is no BayesianModule, on batches (input, target).
+        num_data: N, where the loader cannot tell.
+        generalised: Sample the loss as it is, though class weights, smoothing or a penalty make it no likelihood.
+        parameters: Name patterns, such as "head.*", of the parameters to sample. The rest are frozen.
+        directory: The run's folder. By default the logger's.
+        seed: Of the noise, and of resident data's batches. By default torch's.
+        checkpoint_seconds: The time between checkpoints.
+        verbose: Print the plan, the progress and the results.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        schedule: Schedule | None = None,
+        *,
+        temperature: float | None = None,
+        burn_in: float | None = None,
+        samples: int | None = None,
+        chains: int | None = None,
+        same_start: bool | None = None,
+        mass: Any = None,
+        control_variates: bool | None = None,
+        compile: bool | None = None,
+        prior: Prior | None = None,
+        likelihood: Likelihood | None = None,
+        num_data: int | None = None,
+        generalised: bool = False,
+        parameters: str | Sequence[str] | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        checkpoint_seconds: float = 60.0,
+        verbose: bool = True,
+    ) -> None:
+        self.settings = Settings(
+            kernel=Auto() if kernel is None else kernel,
+            schedule=schedule,
+            temperature=float(not isinstance(kernel, SGD)) if temperature is None else temperature,
+            burn_in=burn_in,
+            samples=samples,
+            chains=chains,
+            same_start=bool(same_start),
+            mass=mass,
+            control_variates=control_variates,
+            compile=compile,
+            prior=prior,
+            likelihood=likelihood,
+            num_data=num_data,
+            generalised=generalised,
+            parameters=[parameters] if isinstance(parameters, str) else parameters,
+            directory=directory,
+            seed=seed,
+            checkpoint_seconds=checkpoint_seconds,
+        )
+        self.verbose = verbose
+        self.directory = Path(directory) if directory else Path()
+        self.summary: dict[str, Any] = {}
+        self.labels: dict[str, Any] = {}  # For the HParams row.
+        self.resume_command: str | None = None  # Set by a caller that owns the folder and resumes it itself.
+        self._cleanup: ExitStack | None = None
+        self._run: Run | None = None
+        self._saved: dict[str, Any] = {}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        refuse_unsupported(trainer, pl_module)
+        self._cleanup, self._run, self._saved, self.summary = ExitStack(), None, {}, {}
+        self._trainer, self._monitor = trainer, None  # type: Any, Monitor | None
+        self._freeze(pl_module)  # Before DDP takes its list of parameters.
+
+        def configure_optimizers() -> ChainOptimizer:
+            self._freeze(pl_module)  # Again, for layers made in the module's own setup.
+            check_selection(pl_module, self.settings.parameters)
+            return ChainOptimizer([parameter for parameter in pl_module.parameters() if parameter.requires_grad])
+
+        vars(pl_module)["configure_optimizers"] = configure_optimizers
+        self._cleanup.callback(vars(pl_module).pop, "configure_optimizers", None)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        assert self._cleanup
+        del pl_module.configure_optimizers
+        if trainer.ckpt_path and not self._saved:
+            raise SettingError(
+                f"{trainer.ckpt_path} is not a Sampler's checkpoint. To start from its weights, load them into the "
+                "module and leave ckpt_path out."
+            )
+        self._source = choose_source(trainer, pl_module, self.settings)
+        self._cleanup.callback(self._source.release)
+        self._interrupts = Interrupts()  # Before loader workers are forked, which then ignore Ctrl-C too.
+        self._cleanup.callback(self._interrupts.close)
+        if self._saved:
+            checkpoints.restore_before_loader(trainer, self._saved["randomness"])
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        assert self._cleanup
+        self._interrupts.listen()
+        source, saved, settings = self._source, self._saved, self.settings
+        if saved and saved["resident"] != (source.data is not None):
+            raise SettingError("Resume with the run's own precision, devices, accumulation and callbacks.")
+        self._norms = frozen_norms(pl_module)
+        for norm in self._norms:
+            self._cleanup.callback(norm.train, norm.training)
+            norm.eval()
+        seed = settings.seed if settings.seed is not None else saved.get("seed", torch.initial_seed() % 2**32)
+        workload, started = source.workload(), time.perf_counter()
+        run = Run(settings, pl_module, workload, source.data, trainer.strategy.broadcast(seed), saved)
+        self._cleanup.callback(run.weights.release)
+        run.chain.readings.every = max(trainer.log_every_n_steps or 50, run.plan.horizon // 500)
+        source.set_validation_interval(workload, run.plan.horizon)
+        source.attach(run)
+        self.directory = choose_directory(trainer, settings.directory, saved.get("directory"))
+        if trainer.is_global_zero:
+            self._open(trainer, run, started)
+        self._run, self._saved_at, self._random_state = run, time.monotonic(), seeds.global_state()
+        if saved:
+            checkpoints.restore_after_loader(trainer, saved["randomness"], self._cleanup)
+        self._has_checkpoint, self._saved = bool(saved), {}
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        for norm in self._norms:
+            norm.training = False  # The module's hooks may have called train().
+        if (note := self._source.before_batch(batch, batch_idx)) and self._monitor:
+            self._monitor.display.console.print(note)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        self._source.before_backward(loss)
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        self._source.after_backward()
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        self._source.before_step()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        assert self._run
+        chain = self._run.chain
+        if trainer.enable_validation:
+            self._random_state = seeds.global_state()
+        if not self._source.after_batch():
+            return
+        validate = chain.step % self._source.validate_every == 0 or chain.finished
+        readings = chain.poll(validate)  # On every rank, since a warm-up may go back from a divergence.
+        if self._monitor:
+            values = self._monitor.after_steps(readings, validate)
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items() if validate})
+        stop, due = self._interrupts.received, time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds
+        if trainer.world_size > 1:
+            wishes = torch.tensor([stop, due], device=pl_module.device)
+            agreeing = chain.step % AGREE_EVERY == 0
+            stop, due = trainer.strategy.reduce(wishes, reduce_op="max").tolist() if agreeing else (0, False)
+        if stop or due or chain.finished or not self._has_checkpoint:
+            self._save(trainer)
+        if stop:
+            raise SystemExit(128 + stop)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._cleanup and self._run:
+            seeds.set_global_state(self._random_state)  # Validating must not change the next shuffle.
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        assert self._run
+        if not self._run.chain.finished:
+            self._save(trainer)
+            self._report(
+                "stopped", f"The Trainer stopped at step {self._run.chain.step:,} of {self._run.plan.steps:,}."
+            )
+        elif self._monitor:
+            self.summary = self._monitor.finish(self.labels, self._source.warnings())
+        trainer.strategy.barrier()
+        stop = self._interrupts.received
+        self._close()
+        if stop:
+            raise SystemExit(128 + stop)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._cleanup:  # Lightning skips training for a checkpoint that is already at the end.
+            self.on_train_start(trainer, pl_module)
+            self.on_train_end(trainer, pl_module)
+            for logger in trainer.loggers:
+                logger.finalize("success")
+        self._interrupts.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._cleanup and self._run:
+            with suppress(StoreError):  # The disk may be full; the first error is the one to show.
+                if isinstance(exception, SystemExit | KeyboardInterrupt):
+                    self._report("interrupted", f"Interrupted at step {self._run.chain.step:,}.")
+                elif self._monitor:
+                    status = "diverged" if isinstance(exception, DivergenceError) else "failed"
+                    self.summary = self._monitor.write_summary(status, warnings=[str(exception)])
+            self._run = None  # Its state may be from mid-step, and must not reach a checkpoint.
+        self._close()
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._run:
+            return {}
+        state = self._run.state_dict() | {
+            "randomness": checkpoints.randomness(self._trainer),
+            "resident": self._source.data is not None,
+            "directory": str(self.directory),
+        }
+        if self._monitor:
+            self._monitor.store.flush()  # A checkpoint never counts a draw that is not on disk.
+            state |= {"id": self._monitor.store.manifest["id"], "monitor": self._monitor.state_dict()}
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = state_dict
+
+    def _freeze(self, module: Any) -> None:
+        assert self._cleanup
+        for parameter in freeze_others(module, self.settings.parameters):
+            self._cleanup.callback(parameter.requires_grad_, True)
+
+    def _open(self, trainer: Any, run: Run, started: float) -> None:
+        assert self._cleanup
+        self._cleanup.callback(files.lock(self.directory).release)
+        store = open_store(run, self.directory, self._saved.get("id"), restart=bool(self.resume_command))
+        train = self._source.data or loaders.as_split(trainer.train_dataloader)
+        device = run.target.order.device if run.target else torch.device("cpu")
+        with seeds.preserved_randomness():
+            held_out = loaders.held_out(trainer, train, device) if run.likelihood and self._source.validates else {}
+        bar = self._source.data is not None or not trainer.progress_bar_callback
+        display = Display(quiet=not self.verbose, bar=bar)
+        self._cleanup.callback(display.stop)
+        self._monitor = Monitor(run, store, held_out, trainer.loggers, display, started)
+        if self._saved:
+            self._monitor.load_state_dict(self._saved["monitor"])
+        self._monitor.write_summary("running")
+        display.plan(run, self.directory)
+
+    def _save(self, trainer: Any) -> None:
+        assert self._run
+        self._run.chain.check()
+        checkpoints.save(trainer, self.directory)
+        if self._monitor:
+            self._monitor.write_summary("running")
+        self._saved_at, self._has_checkpoint = time.monotonic(), True
+
+    def _report(self, status: str, message: str) -> None:
+        if self._monitor:
+            self._monitor.display.stop()
+            self.summary = self._monitor.write_summary(status, warnings=[message])
+            command = self.resume_command or f"trainer.fit(..., ckpt_path={str(self.directory / files.CHECKPOINT)!r})"
+            print(f"{message} To continue:\n    {command}", file=sys.stderr)
+
+    def _close(self) -> None:
+        cleanup, self._cleanup = self._cleanup, None
+        if cleanup:
+            cleanup.close()

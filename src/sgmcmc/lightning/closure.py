@@ -1,0 +1,200 @@
+"""The general gradient source: Lightning's own loop, which keeps precision, accumulation and DDP its job."""
+
+import math
+from collections.abc import Callable, Sized
+from typing import Any
+
+import torch
+from pytorch_lightning.utilities.data import extract_batch_size
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from sgmcmc.data.tensors import Batches
+from sgmcmc.engine.potential import own_log_prior
+from sgmcmc.engine.workload import Workload
+from sgmcmc.errors import SettingError
+from sgmcmc.lightning import loaders
+from sgmcmc.lightning.loss_check import check_loss
+from sgmcmc.lightning.source import Source
+from sgmcmc.model.bayesian import BayesianModule
+from sgmcmc.sampling.run import Run
+from sgmcmc.sampling.settings import Settings
+
+
+class ChainOptimizer(torch.optim.Optimizer):
+    """A real optimiser to Lightning. Its state is the Sampler's, and its `lr` is only for show."""
+
+    def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+        self.transition: Callable[[], None] = lambda: None
+
+    def step(self, closure: Any = None) -> Any:
+        loss = closure() if closure else None  # A gradient scaler has called it already.
+        self.transition()
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+class ClosureSource(Source):
+    def __init__(self, trainer: Any, module: Any, settings: Settings, reason: str | None) -> None:
+        super().__init__(trainer, module, settings)
+        self._reason = reason
+        self._log_prior = own_log_prior(module)
+        self._checked = (
+            isinstance(module, BayesianModule) and type(module).training_step is BayesianModule.training_step
+        )
+        self._first_batch = self._first_step = True
+        self._mean_window: float | None = None
+        self._rows = self._epoch_rows = self._window_rows = self._skipped = 0
+        self._versions: list[int] | None = None
+
+    def workload(self) -> Workload:
+        trainer, loader = self.trainer, self.trainer.train_dataloader
+        num_data, accumulate = loaders.count_data(loader, self.settings.num_data), trainer.accumulate_grad_batches
+        self._nominal_rows = getattr(loader, "batch_size", None)
+        if isinstance(loader, Batches):
+            if loader.batch_size % trainer.world_size:
+                raise SettingError(f"batch_size={loader.batch_size} must divide among {trainer.world_size} devices.")
+            self._nominal_rows = loader.batch_size // trainer.world_size
+        batch_size = self._nominal_rows and min(self._nominal_rows * accumulate * trainer.world_size, num_data)
+        if math.isfinite(trainer.num_training_batches):
+            epoch = math.ceil(trainer.num_training_batches / accumulate)
+            steps = int(trainer.estimated_stepping_batches)
+            self._check_coverage(loader, epoch)
+        else:
+            if trainer.max_steps < 0 and not batch_size:
+                raise SettingError("This loader has no length and no batch_size: set the Trainer's max_steps.")
+            epoch = math.ceil(num_data / (batch_size or num_data))
+            steps = trainer.max_steps if trainer.max_steps > 0 else trainer.max_epochs * epoch
+        notes = [f"Lightning's loop takes each step, which is slower, because {self._reason}."] if self._reason else []
+        if not self._checked:
+            notes.append(
+                "One datum is one item of the data set, and the training loss is taken as the mean of their negative "
+                "log-likelihoods: a loss per token or pixel is too hot, and an L2 term in it is a second prior."
+            )
+            notes.append("The module's own optimiser, with its weight decay, and its scheduler are not used.")
+        augmented = isinstance(loader, Batches) and bool(loader.split.augment)
+        return Workload(num_data, batch_size, epoch, steps, loaders.fingerprint(loader), augmented, notes)
+
+    def attach(self, run: Run) -> None:
+        self.run, self._optimizer = run, self.trainer.optimizers[0]
+        self._optimizer.transition = self._transition
+        self._parameters = list(run.weights.parameters.values())
+        self._gradient = torch.zeros_like(run.weights.position)
+        self._views = list(run.weights.views(self._gradient[0]).values())
+        self._loss = self._gradient.new_zeros(1)
+        self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        self._offset = self.trainer.global_step - run.chain.step
+        self._boundary = run.chain.step
+
+    def before_batch(self, batch: Any, index: int) -> str | None:
+        if self._epoch_rows and self._nominal_rows:  # Counted, since a tensor's first axis need not be the batch.
+            self._rows = min(self._nominal_rows, self._epoch_rows - index * self._nominal_rows)
+        else:
+            try:
+                self._rows = extract_batch_size(batch)
+            except Exception:  # It has no tensor, so batches count equally.
+                self._rows = 1
+        if not self._first_batch:
+            return None
+        self._first_batch, self._unit = False, self._nominal_rows or self._rows
+        return None if self._checked else check_loss(self.trainer, self.module, batch, self._rows)
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Lightning weighs a window's batches equally, and a short window too lightly: weigh them by size."""
+        accumulate = self.trainer.accumulate_grad_batches
+        if accumulate > 1 and self._rows != self._unit:
+            loss.register_hook(lambda gradient, factor=self._rows / self._unit: gradient * factor)
+        self._window_rows += self._rows
+        self._loss.add_(
+            loss.detach().reshape(1), alpha=self._rows * accumulate / (self._scaler.get_scale() if self._scaler else 1)
+        )
+
+    def after_backward(self) -> None:
+        self._versions = None if self._scaler else self._gradient_versions()
+
+    def before_step(self) -> None:
+        if self._scaler:  # It has just unscaled the gradients in place.
+            self._versions = self._gradient_versions()
+
+    def after_batch(self) -> bool:
+        chain = self.run.chain
+        if self.trainer.global_step - self._offset > chain.step and not chain.finished:
+            # An overflow, or a training_step that returned None: the chain waits, and the plan goes on.
+            self._skipped += 1
+            self._window_rows = 0
+            self._loss.zero_()
+            chain.end_step()
+        if chain.finished and math.isinf(self.trainer.num_training_batches):
+            self.trainer.should_stop = True
+        stepped, self._boundary = chain.step > self._boundary, chain.step
+        return stepped
+
+    def warnings(self) -> list[str]:
+        if self._skipped <= 0.1 * self.run.plan.steps + 10 * bool(self._scaler):
+            return []
+        return [f"{self._skipped} steps had no usable gradient: training_step returned None, or float16 overflowed."]
+
+    @torch.no_grad()
+    def _transition(self) -> None:
+        chain, rows = self.run.chain, self._window_rows
+        if not rows or chain.finished:
+            return
+        if self._first_step and self._versions != self._gradient_versions():
+            raise SettingError(
+                "A hook clips or edits the gradients after backward (on_after_backward or "
+                "on_before_optimizer_step), which changes the target. Remove it."
+            )
+        self._first_step = False
+        for view, parameter in zip(self._views, self._parameters, strict=True):
+            if parameter.grad is None:
+                view.zero_()
+            else:
+                view.copy_(parameter.grad.to_dense())
+        accumulate, unit = self.trainer.accumulate_grad_batches, self._unit
+        if self.trainer.world_size > 1:  # Replicas stay identical only if all that they act on is.
+            shared = self.trainer.strategy.reduce(
+                torch.cat([self._loss, self._loss.new_tensor([rows, unit])]), reduce_op="mean"
+            )
+            self._loss, (rows, unit) = shared[:1], shared[1:].tolist()
+        factor = accumulate * unit / rows if accumulate > 1 else 1.0
+        if self._mean_window and chain.temperature:
+            factor *= rows / self._mean_window  # So that the data of a short last batch count no more than others.
+        if factor != 1:
+            self._gradient.mul_(factor)
+        self._add_own_prior()
+        chain.transition(self._loss / rows, self._gradient)
+        self.run.weights.bind()  # cuDNN's RNNs move their weights.
+        self._optimizer.param_groups[0]["lr"] = chain.step_size * chain.potential.num_data
+        self._window_rows = 0
+        self._loss.zero_()
+
+    def _add_own_prior(self) -> None:
+        with torch.enable_grad():
+            log_prior = self._log_prior()
+        if log_prior is not None and log_prior.requires_grad:
+            gradients = torch.autograd.grad(log_prior, self._parameters, allow_unused=True)
+            for view, gradient in zip(self._views, gradients, strict=True):
+                if gradient is not None:
+                    view.sub_(gradient, alpha=1 / self.run.workload.num_data)
+
+    def _gradient_versions(self) -> list[int] | None:
+        return [p.grad._version for p in self._parameters if p.grad is not None] if self._first_step else None
+
+    def _check_coverage(self, loader: Any, epoch: int) -> None:
+        if not isinstance(loader, DataLoader) or not loader.batch_size or not isinstance(loader.sampler, Sized):
+            return
+        limited, rows = self.trainer.num_training_batches < len(loader), len(loader.sampler)
+        dropped = loader.drop_last and rows % loader.batch_size
+        if (
+            (limited or dropped)
+            and loaders.is_unshuffled(loader)
+            and not (self.settings.num_data or self.trainer.fast_dev_run)
+        ):
+            option = "limit_train_batches" if limited else "drop_last"
+            raise SettingError(f"With {option} and no shuffling, some data are never seen: pass shuffle=True.")
+        self._epoch_rows = rows
+        if not limited:
+            self._mean_window = (rows - dropped) / epoch

@@ -1,0 +1,1 @@
+"""What is sampled: priors, likelihoods, constraints, BayesianModule and Density."""

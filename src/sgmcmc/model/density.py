@@ -1,0 +1,61 @@
+"""A log-density as a model with a single datum, so that N = 1 and `lr` is η."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from sgmcmc.errors import check_number
+from sgmcmc.model.bayesian import BayesianModule
+from sgmcmc.model.likelihoods import Likelihood
+from sgmcmc.model.priors import Flat
+
+
+class Density(BayesianModule):
+    """Samples `log_prob(theta)`, a function of one point. It need not be normalised, and its terms are summed.
+
+    Chains start uniformly within `spread` of `start`. `gradient_noise` is the variance of Gaussian
+    noise added to each stochastic gradient; exact gradients and the energy have none.
+    """
+
+    def __init__(
+        self,
+        log_prob: Callable[[Tensor], Tensor],
+        start: Sequence[float] | Tensor,
+        spread: float = 0.0,
+        gradient_noise: float = 0.0,
+    ) -> None:
+        check_number("spread", spread, least=0)
+        check_number("gradient_noise", gradient_noise, least=0)
+        super().__init__(_Point(log_prob, torch.as_tensor(start), spread, gradient_noise), Energy(), Flat())
+        self.density_name = repr(log_prob) if isinstance(log_prob, nn.Module) else getattr(log_prob, "__name__", None)
+
+    def train_dataloader(self) -> DataLoader:
+        return DataLoader(TensorDataset(torch.zeros(1), torch.zeros(1)))
+
+
+class Energy(Likelihood):
+    """The output is already the negative log-density."""
+
+    def nll(self, output: Tensor, target: Tensor) -> Tensor:
+        return output
+
+
+class _Point(nn.Module):
+    def __init__(self, log_prob: Callable[[Tensor], Tensor], start: Tensor, spread: float, noise: float):
+        super().__init__()
+        self.log_prob, self.spread, self.noise = log_prob, spread, noise
+        self.start = start if start.is_floating_point() else start.float()
+        self.theta = nn.Parameter(self.start.clone())
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.theta.data.uniform_(-self.spread, self.spread).add_(self.start.to(self.theta))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        energy = -self.log_prob(self.theta).sum()
+        if self.training and self.noise:
+            kick = torch.randn_like(self.theta) * self.noise**0.5
+            energy = energy + (kick * (self.theta - self.theta.detach())).sum()
+        return energy.unsqueeze(0)

@@ -1,1 +1,0 @@
-"""BayesianModule and the bundled networks. They know no sampler."""

@@ -1,1 +1,0 @@
-"""`sampler=auto`: a start, a mass and a step size from the curvature and the gradient noise."""

@@ -1,0 +1,1 @@
+"""The bundled models. They know no sampler."""
