@@ -1,7 +1,7 @@
 # @package _global_
 data_kind: { data: a table }
 data:
-  _target_: sgmcmc.data.table.Table
+  _target_: sgmcmc.Table
   path: ???
   target: ???
   batch_size: 128

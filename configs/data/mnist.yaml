@@ -1,5 +1,5 @@
 # @package _global_
 data_kind: { data: 28 × 28 images }
 data:
-  _target_: sgmcmc.data.images.MNIST
+  _target_: sgmcmc.MNIST
   batch_size: 500

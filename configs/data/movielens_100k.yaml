@@ -1,7 +1,7 @@
 # @package _global_
 data_kind: { data: ratings }
 data:
-  _target_: sgmcmc.data.movielens.MovieLens
+  _target_: sgmcmc.MovieLens
   release: 100k
   batch_size: 4000
   fold: 0  # 0 to 4

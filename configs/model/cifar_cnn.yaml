@@ -5,7 +5,7 @@ defaults:
 
 data_kind: { model: 32 × 32 colour images }
 model:
-  _target_: sgmcmc.zoo.images.cifar_cnn
+  _target_: sgmcmc.cifar_cnn
   dropout: ${tuned.dropout}
 tuned:
   epochs: 40

@@ -3,7 +3,7 @@ data_kind: { model: no data }
 model:
   _target_: sgmcmc.Density
   log_prob:
-    _target_: sgmcmc.zoo.densities.DoubleWell
+    _target_: sgmcmc.DoubleWell
   start: [0.0]
   spread: 1.5
   gradient_noise: 0.0  # its variance

@@ -3,7 +3,7 @@ data_kind: { model: no data }
 model:
   _target_: sgmcmc.Density
   log_prob:
-    _target_: sgmcmc.zoo.densities.CorrelatedGaussian
+    _target_: sgmcmc.CorrelatedGaussian
     correlation: 0.0
   start: [0.0]  # its length is the dimension
   spread: 1.5

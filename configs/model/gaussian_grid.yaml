@@ -3,7 +3,7 @@ data_kind: { model: no data }
 model:
   _target_: sgmcmc.Density
   log_prob:
-    _target_: sgmcmc.zoo.densities.GaussianGrid
+    _target_: sgmcmc.GaussianGrid
   start: [0.0, 0.0]
   spread: 10.0
   gradient_noise: 0.0  # its variance

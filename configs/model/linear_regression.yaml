@@ -5,7 +5,7 @@ defaults:
 
 data_kind: { model: a table }
 model:
-  _target_: sgmcmc.zoo.tabular.linear_model
+  _target_: sgmcmc.linear_model
 tuned:
   steps: 5000
   chains: 16

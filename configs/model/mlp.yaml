@@ -5,7 +5,7 @@ defaults:
 
 data_kind: { model: a table }
 model:
-  _target_: sgmcmc.zoo.tabular.mlp
+  _target_: sgmcmc.mlp
   dropout: ${tuned.dropout}
   hidden: [50]
 tuned:

@@ -5,7 +5,7 @@ defaults:
 
 data_kind: { model: 28 × 28 images }
 model:
-  _target_: sgmcmc.zoo.images.mnist_bnn
+  _target_: sgmcmc.mnist_bnn
   dropout: ${tuned.dropout}
 tuned:
   epochs: 100

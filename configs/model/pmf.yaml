@@ -5,7 +5,7 @@ defaults:
 
 data_kind: { model: ratings }
 model:
-  _target_: sgmcmc.zoo.pmf.pmf
+  _target_: sgmcmc.pmf
   rank: 20
   noise:
     _target_: sgmcmc.GaussianGamma

@@ -237,7 +237,7 @@ def test_a_run_is_extended_but_never_overwritten_or_redirected():
 
 
 @pytest.mark.parametrize(
-    "target", ["os.mkdir", "sgmcmc.runs.files.os.mkdir", "sgmcmc.data.images.Path", "${oc.env:HOME}"]
+    "target", ["os.mkdir", "sgmcmc.runs.files.os.mkdir", "sgmcmc.data.images.Path", "${oc.env:HOME}", "sgmcmc.Gaussian"]
 )
 def test_a_stored_config_runs_no_foreign_code_unasked(target):
     run("sampler=sgld", *SHORT)

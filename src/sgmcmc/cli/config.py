@@ -1,8 +1,8 @@
 """A run's config as plain data: resolving it, storing it, and what may change on resuming."""
 
 import copy
+import inspect
 import os
-import re
 import shlex
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,14 +10,14 @@ from typing import Any
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import InstantiationException
-from hydra.utils import call, get_object
 from omegaconf import DictConfig, OmegaConf
 
+from sgmcmc.cli import trust as trusting
+from sgmcmc.cli.instantiating import call, is_foreign
 from sgmcmc.cli.messages import unknown_key
 from sgmcmc.errors import SettingError, StoreError, check_count, check_number, check_unchanged
 from sgmcmc.limits import check_given, check_limits
-from sgmcmc.runs import files
+from sgmcmc.runs import files, parts
 
 Config = dict[str, Any]
 
@@ -32,7 +32,6 @@ FREE_IN_SWEEP = (
     "schema*",
 )
 FREE = (*FREE_IN_SWEEP, "sampler.kernel.lr", "sampler.kernel.momentum", "sampler.kernel.epsilon", "data.path")
-_OWN_TARGET = re.compile(r"sgmcmc\.([A-Z]\w*|(zoo|data)\.\w+\.[A-Za-z]\w*)")
 
 
 class NothingToScale(SettingError):
@@ -40,7 +39,7 @@ class NothingToScale(SettingError):
 
 
 def resolved(composed: DictConfig, hydra_config: Any) -> Config:
-    config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    config: Any = parts.with_names(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     tuned, trainer = config.pop("tuned"), config["trainer"]
     if all(trainer[length] is None for length in LENGTHS):
         trainer |= {"max_steps": tuned["steps"]} if tuned["steps"] else {"max_epochs": tuned["epochs"]}
@@ -71,17 +70,19 @@ def check(config: Config) -> None:
     for length in LENGTHS:
         if config["trainer"][length] is not None:
             check_count(f"trainer.{length}", config["trainer"][length])
+    if config["sampler"].get("directory") is not None:
+        raise SettingError("sampler.directory is the run's own folder: choose that with hydra.run.dir.")
     for place in ("sampler", "sampler.kernel", "sampler.schedule", "model.prior", "data"):
         settings: Any = config
         for name in place.split("."):
             settings = isinstance(settings, dict) and settings.get(name)
-        if isinstance(settings, dict) and _OWN_TARGET.fullmatch(str(settings.get("_target_"))):
+        if isinstance(settings, dict) and parts.TARGET in settings and not is_foreign(settings):
             try:
                 check_given(**settings)
-                if place in ("sampler.schedule", "model.prior"):
-                    call(settings)
-            except (SettingError, InstantiationException) as error:
-                raise SettingError(f"{place}: {error.__cause__ or error}") from error
+            except SettingError as error:
+                raise SettingError(f"{place}: {error}") from error
+            if place in ("sampler.schedule", "model.prior"):
+                call(settings, place)
 
 
 def save(directory: Path, config: Config) -> None:
@@ -92,28 +93,14 @@ def save(directory: Path, config: Config) -> None:
 
 def load(directory: Path, trust: bool) -> Config:
     config = files.read_config(directory)
-    if not trust and (foreign := foreign_code(config)):
+    if not trust and (foreign := trusting.in_config(config)):
         raise StoreError(
-            f"{directory} names code from outside this package ({foreign}). If you trust the run, say so: "
-            "trust=true for train, --trust for the other commands."
+            f"{directory} asks for more than this package's own parts and settings ({foreign}). "
+            "If you trust the run, say so: trust=true for train, --trust for the other commands."
         )
     if not Path(config["data_dir"]).exists():  # The run may come from another machine.
         config["data_dir"] = os.environ.get("SGMCMC_DATA", "data")
     return config
-
-
-def foreign_code(config: Config) -> str | None:
-    for key, value in files.leaves({name: part for name, part in config.items() if name != "schema"}):
-        if "${" in str(value) or (key.endswith("_target_") and not _is_own(str(value))):
-            return f"{key}: {value}"
-    return None
-
-
-def _is_own(target: str) -> bool:
-    try:
-        return bool(_OWN_TARGET.fullmatch(target)) and get_object(target).__module__.startswith("sgmcmc.")
-    except (ImportError, AttributeError):
-        return False
 
 
 def overridden(stored: Config, arguments: list[str]) -> Config:
@@ -132,6 +119,7 @@ def overridden(stored: Config, arguments: list[str]) -> Config:
         if not isinstance(node, dict) or (name not in node and not override.is_add()):
             raise unknown_key(override.key_or_group)
         node[name] = override.value()
+    config = parts.with_names(config)
     refuse_changes(stored, config, FREE)
     return config
 
@@ -139,9 +127,17 @@ def overridden(stored: Config, arguments: list[str]) -> Config:
 def refuse_changes(stored: Config, config: Config, free: tuple[str, ...]) -> None:
     before, now = dict(files.leaves(stored)), dict(files.leaves(config))
     for key in sorted(before.keys() | now.keys(), key=lambda key: (not key.startswith("names."), key)):
-        if not any(fnmatchcase(key, pattern) for pattern in free):
+        if before.get(key) != now.get(key) and not any(fnmatchcase(key, pattern) for pattern in free):
             name = key.removeprefix("names.")
-            check_unchanged({name: before.get(key)}, {name: now.get(key)})
+            check_unchanged({name: before[key] if key in before else _default(stored, key)}, {name: now.get(key)})
+
+
+def _default(config: Config, key: str) -> Any:
+    """What a bundled part took for a setting that its config lacks, as that of an earlier release may."""
+    place, _, name = key.rpartition(".")
+    target = dict(files.leaves(config)).get(f"{place}.{parts.TARGET}")
+    parameter = inspect.signature(parts.find(str(target))).parameters.get(name) if parts.is_part(target) else None
+    return None if parameter is None or parameter.default is parameter.empty else parameter.default
 
 
 def same_length(stored: Config, config: Config) -> bool:
@@ -149,5 +145,5 @@ def same_length(stored: Config, config: Config) -> bool:
 
 
 def resume_command(command: str, directory: Path, config: Config) -> str:
-    trust = " trust=true" if foreign_code(config) else ""
+    trust = " trust=true" if trusting.in_config(config) else ""
     return f"{command} {shlex.quote(f'resume={directory}')}{trust}"

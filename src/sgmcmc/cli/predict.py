@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sgmcmc.cli import config as configs
+from sgmcmc.cli import trust
 from sgmcmc.cli.messages import short_errors
 from sgmcmc.errors import SettingError
 from sgmcmc.runs import files
@@ -19,7 +20,7 @@ def predict(arguments: list[str]) -> None:
     parser.add_argument("--samples", type=int, help="use at most so many samples")
     parser.add_argument("--trust", action="store_true", help="let the run's config import code from elsewhere")
     options = parser.parse_args(arguments)
-    with short_errors():
+    with short_errors(), trust.imports(options.trust):
         if options.out.resolve() in [path.resolve() for path in options.inputs]:
             raise SettingError(f"--out would overwrite the input {options.out}.")
         columns = _predictions(configs.load(files.runs_in(options.run)[0], options.trust), options)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from sgmcmc.cli import config as configs
+from sgmcmc.cli import trust
 from sgmcmc.cli.messages import short_errors
 from sgmcmc.errors import check_choice
 from sgmcmc.runs import files
@@ -16,7 +17,7 @@ def report(arguments: list[str]) -> None:
     parser.add_argument("--best", action="store_true", help="of a swept method, keep only the best row on validation")
     parser.add_argument("--trust", action="store_true", help="let the runs' configs import code from elsewhere")
     options = parser.parse_args(arguments)
-    with short_errors():
+    with short_errors(), trust.imports(options.trust):
         suffix = options.out.suffix.lower()
         check_choice("--out's ending", suffix, [".html", ".csv", ".md", ".tex"])
         from sgmcmc.cli.building import rebuild

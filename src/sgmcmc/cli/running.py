@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.utils import instantiate
 from pytorch_lightning import seed_everything
 from pytorch_lightning.utilities import rank_zero_only
 
 from sgmcmc.cli import config as configs
-from sgmcmc.cli.building import build, build_data, build_model, load_weights
+from sgmcmc.cli.building import build_data, build_model, load_weights
+from sgmcmc.cli.instantiating import call, value_of
 from sgmcmc.errors import SettingError, StoreError
 from sgmcmc.flavours import package_of
 from sgmcmc.runs import files
@@ -24,7 +24,7 @@ def run(config: configs.Config, directory: Path, resuming: bool, resume_command:
     if multiprocessing.get_start_method(allow_none=True) == "loky":  # joblib's, which cannot start loader workers.
         multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
     seed, checkpoint = config["seed"], directory / files.CHECKPOINT
-    build(config, "sampler")  # Its faults show before any data are read.
+    call(config["sampler"], "sampler")  # Its faults show before any data are read.
     first_rank = getattr(rank_zero_only, "rank", 0) == 0  # A cluster may have started several.
     with ExitStack() as cleanup:
         if first_rank and not resuming and (directory / files.CONFIG).exists():
@@ -40,7 +40,7 @@ def run(config: configs.Config, directory: Path, resuming: bool, resume_command:
         if checkpoint.exists():
             _check_readable(checkpoint)
         start = {"same_start": True} if config["init_from"] else {}
-        sampler = build(config, "sampler", prior=prior, seed=seed, directory=directory, **start)
+        sampler = call(config["sampler"], "sampler", prior=prior, seed=seed, directory=directory, **start)
         sampler.labels = {group: config["names"][group] for group in ("model", "sampler")}
         sampler.resume_command = resume_command
         trainer = _trainer(config, module, sampler, directory)
@@ -83,7 +83,7 @@ def _claim(directory: Path, config: configs.Config, resuming: bool, cleanup: Exi
 def _trainer(config: configs.Config, module: Any, sampler: Any, directory: Path) -> Any:
     package = package_of(module)
     assert package
-    options = instantiate(config["trainer"], _convert_="all")
+    options = value_of(config["trainer"], "trainer")
     options["max_steps"] = options["max_steps"] or -1
     options["max_epochs"] = options["max_epochs"] or -1
     if options["accelerator"] == "auto" and torch.backends.mps.is_available():

@@ -10,6 +10,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
+from sgmcmc.cli import trust as trusting
 from sgmcmc.errors import SgmcmcError, StoreError, check_count
 from sgmcmc.runs import files
 
@@ -98,19 +99,24 @@ class Recorder(Callback):
         files.write_json(_current.directory / RECORD, {"arguments": arguments})
 
 
+def stored_arguments(directory: Path) -> list[str]:
+    record = files.read_json(directory / RECORD)
+    arguments = record.get("arguments") if isinstance(record, dict) else None
+    if not isinstance(arguments, list) or not all(isinstance(argument, str) for argument in arguments):
+        raise StoreError(f"{directory / RECORD} is damaged: it holds no list of arguments.")
+    return arguments
+
+
 def arguments_to_resume(directory: Path, overrides: list[str], trust: bool) -> list[str]:
-    stored: list[str] = files.read_json(directory / RECORD)["arguments"]
-    risky = [
-        a
-        for a in stored
-        if re.search(r"_target_|\$\{|^-(?!m$|-multirun$)|searchpath|^\W*hydra\.(?!launcher\.n_jobs)", a)
-    ]
-    if risky and not trust:
+    def setting(argument: str) -> str:
+        return re.sub(r"max_(epochs|steps)", "length", argument.partition("=")[0])
+
+    kept = [argument for argument in stored_arguments(directory) if setting(argument) not in map(setting, overrides)]
+    if not trust and (foreign := trusting.in_command(kept)):
         raise StoreError(
-            f"This sweep's command ({risky[0]}) can run code from elsewhere. If you trust it, add trust=true."
+            f"This sweep's command asks for more than this package's own configs and settings ({foreign}). "
+            "If you trust it, add trust=true."
         )
-    given = {re.sub(r"max_(epochs|steps)", "length", override.partition("=")[0]) for override in overrides}
-    kept = [a for a in stored if re.sub(r"max_(epochs|steps)", "length", a.partition("=")[0]) not in given]
     quoted = str(directory).replace("'", r"\'")
     return [*kept, *overrides, f"hydra.sweep.dir='{quoted}'"]
 

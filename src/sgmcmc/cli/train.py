@@ -12,14 +12,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from sgmcmc.cli import CONFIGS, ranks, sweeps, trust
 from sgmcmc.cli import config as configs
-from sgmcmc.cli import ranks, sweeps
 from sgmcmc.cli.messages import explained, short_errors
 from sgmcmc.errors import SgmcmcError
 from sgmcmc.runs import files
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONFIGS = next(path for path in (_PACKAGE / "configs", _PACKAGE.parents[1] / "configs") if path.is_dir())
 
 
 def train(arguments: list[str] | None = None) -> None:
@@ -31,16 +28,17 @@ def train(arguments: list[str] | None = None) -> None:
         own = {a.partition("=")[0]: a.partition("=")[2] for a in arguments if a.startswith(("resume=", "trust="))}
         others = [argument for argument in arguments if argument.partition("=")[0] not in own]
         if "resume" in own:
-            _resume(Path(own["resume"]).expanduser(), others, own.get("trust", "").lower() == "true")
+            with trust.imports(trusted := own.get("trust", "").lower() == "true"):
+                _resume(Path(own["resume"]).expanduser(), others, trusted)
         else:
             _compose_and_run(others)
 
 
-def _resume(directory: Path, overrides: list[str], trust: bool) -> None:
+def _resume(directory: Path, overrides: list[str], trusted: bool) -> None:
     if (directory / sweeps.RECORD).exists():
-        _compose_and_run(sweeps.arguments_to_resume(directory, overrides, trust))
+        _compose_and_run(sweeps.arguments_to_resume(directory, overrides, trusted))
     else:
-        stored = configs.load(directory, trust)
+        stored = configs.load(directory, trusted)
         _start(configs.overridden(stored, overrides), directory, stored)
 
 

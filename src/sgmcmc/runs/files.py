@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,22 @@ import yaml
 from filelock import BaseFileLock, FileLock, Timeout
 
 from sgmcmc.errors import StoreError
+from sgmcmc.runs import parts
 
 CHECKPOINT = "resume.ckpt"
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
+MOST_VALUES = 10**6  # In a config. YAML's aliases let a few lines stand for billions.
+
+
+class _JsonValues(yaml.SafeLoader):
+    """Reads the values that JSON has, and no others."""
+
+    yaml_constructors = {  # noqa: RUF012
+        tag: constructor
+        for tag, constructor in yaml.SafeLoader.yaml_constructors.items()
+        if tag is None or tag.rpartition(":")[2] in ("null", "bool", "int", "float", "str", "seq", "map")
+    }
 
 
 def runs_in(directory: Path) -> list[Path]:
@@ -62,21 +75,27 @@ def read_config(directory: Path) -> dict[str, Any]:
         fault = f"it has no {CONFIG}" if directory.is_dir() else "there is no such folder"
         raise StoreError(f"{directory} is not a run made on the command line: {fault}.")
     try:
-        config = yaml.safe_load((directory / CONFIG).read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise StoreError(f"{directory / CONFIG} cannot be read: {error}.") from error
+        config = yaml.load((directory / CONFIG).read_bytes(), _JsonValues)
+        if any(islice(nodes(config), MOST_VALUES, None)):
+            raise ValueError(f"it has over {MOST_VALUES:,} values")
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        reason = getattr(error, "problem", None) or error
+        raise StoreError(f"{directory / CONFIG} is damaged, or holds more than plain values ({reason}).") from error
     if not isinstance(config, dict) or "names" not in config:
         raise StoreError(f"{directory / CONFIG} is not a run's config.")
-    return config
+    return parts.with_names(config)
 
 
-def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """A config's values under their dotted keys."""
+def nodes(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """A config and everything in it, under dotted keys."""
+    yield key, value
     if isinstance(value, dict | list):
         for name, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(part, f"{key}.{name}" if key else str(name))
-    else:
-        yield key, value
+            yield from nodes(part, f"{key}.{name}" if key else str(name))
+
+
+def leaves(config: Any) -> Iterator[tuple[str, Any]]:
+    return ((key, value) for key, value in nodes(config) if not isinstance(value, dict | list))
 
 
 def lock(directory: Path) -> BaseFileLock:
