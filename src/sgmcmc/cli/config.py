@@ -24,6 +24,7 @@ Config = dict[str, Any]
 LENGTHS = ("max_epochs", "max_steps")
 FREE_IN_SWEEP = (
     "data_dir",
+    "data.path",
     "figure",
     "trainer.*",
     "sampler.samples",
@@ -31,7 +32,7 @@ FREE_IN_SWEEP = (
     "sampler.verbose",
     "schema*",
 )
-FREE = (*FREE_IN_SWEEP, "sampler.kernel.lr", "sampler.kernel.momentum", "sampler.kernel.epsilon", "data.path")
+FREE = (*FREE_IN_SWEEP, "sampler.kernel.lr", "sampler.kernel.momentum", "sampler.kernel.epsilon")
 
 
 class NothingToScale(SettingError):
