@@ -7,5 +7,11 @@ data:
   batch_size: 128
   holdout: 0.2  # half validates, half tests; 0 uses every row
   task: ${tuned.task}  # regression, classification or auto
-  categorical: []  # columns to read as text
+  categorical: []  # columns to read as text, exactly as written
   ignore: []
+  keep: []  # columns to use though they look like identifiers or add nothing
+  missing: ${oc.select:tuned.missing,drop}  # a row that lacks a number: drop, fill or refuse
+  collinear: ${oc.select:tuned.collinear,drop}  # constant and collinear features: drop or keep
+  decimal: null  # point or comma, where 1.651 could be either
+  day_first: null  # true or false, where 01/02/2024 could be either
+  test_rows: []  # the test set, counted from 0; holdout is then all for validation

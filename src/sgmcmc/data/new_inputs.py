@@ -1,77 +1,66 @@
 """New inputs from files, encoded as a run's training data were."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
-from sgmcmc.data.csv_file import CsvFile
+from sgmcmc.data.image_files import read_images
 from sgmcmc.data.movielens import places
-from sgmcmc.data.table import encoded
+from sgmcmc.data.tables import encoding
+from sgmcmc.data.tables.cells import listed
+from sgmcmc.data.tables.file import TableFile
 from sgmcmc.errors import DataError
 
-Inputs = tuple[Tensor, dict[str, list[str]]]  # And the text that identifies each row.
+
+@dataclass(frozen=True)
+class NewInputs:
+    """`inputs` holds the `usable` rows. `labels` is the text of every row, and `notes` say what is left out."""
+
+    inputs: Tensor
+    labels: dict[str, list[str]]
+    usable: list[bool]
+    notes: list[str]
 
 
-def read_inputs(schema: dict[str, Any], paths: list[Path]) -> Inputs:
+def read_inputs(schema: dict[str, Any], paths: list[Path]) -> tuple[Tensor, dict[str, list[str]]]:
+    found = new_inputs(schema, paths)
+    if not all(found.usable):
+        raise DataError(" ".join(found.notes))
+    for note in found.notes:
+        print(note)
+    return found.inputs, found.labels
+
+
+def new_inputs(schema: dict[str, Any], paths: list[Path]) -> NewInputs:
     if "image" in schema:
-        return _images(paths, *schema["image"])
+        channels, size = schema["image"]
+        images, notes = read_images(paths, channels, size)
+        pixels = torch.from_numpy(np.stack(list(images.values())).reshape(-1, size, size, channels))
+        return NewInputs(pixels.permute(0, 3, 1, 2), {"file": list(map(str, images))}, [True] * len(images), notes)
     if "features" not in schema and "user_ids" not in schema:
         raise DataError("Only the bundled models predict from files. For others, use Posterior.predict in Python.")
     if len(paths) > 1:
         raise DataError("This model takes one table.")
-    columns = (
-        {"user": None, "film": None}
-        if "user_ids" in schema
-        else schema.get("columns") or dict.fromkeys(schema["features"])
-    )
-    file = CsvFile(paths[0], *columns)
-    values = {
-        name: _column(file, own, columns[name]) for name, own in zip(columns, file.find_all(columns), strict=True)
-    }
+    features = schema.get("features", ["user", "film"])
+    schema = {"features": features, "columns": dict.fromkeys(features)} | schema
+    names = encoding.used_columns(schema)
+    file = TableFile(paths[0], *names)
+    values, usable = encoding.read_columns(file, schema, names)
+    gaps = listed(name for name, column in values.items() if np.isnan(column).any())
+    if not usable.any():
+        raise DataError(f"Every row of {file.path} lacks a number, in {gaps}. Such rows were not used in training.")
     if "user_ids" in schema:
-        inputs = np.column_stack([places(values[name], np.array(schema[f"{name}_ids"])) for name in columns])
+        inputs = np.column_stack([places(values[name], np.array(schema[f"{name}_ids"])) for name in names])
     else:
-        inputs = np.column_stack([part for name, levels in columns.items() for part in encoded(values[name], levels)])
-        inputs = (inputs - schema["means"]) / schema["scales"]
-    return torch.from_numpy(inputs), {name: file.cells(name).tolist() for name in file.names}
-
-
-def _column(file: CsvFile, name: str, levels: list[str] | None) -> np.ndarray:
-    values = file.column(name) if levels is None else file.texts(name)
-    for row, value in enumerate(values if values.dtype == object else [], 1):
-        if value not in (levels or []):
-            fault = f"was not seen in training, which had: {', '.join(levels)}" if levels else "is not a number"
-            raise DataError(f"{file.path}, row {row} below the header, column {name!r}: {value!r} {fault}.")
-    return values
-
-
-def _images(paths: list[Path], channels: int, size: int) -> Inputs:
-    suffixes = Image.registered_extensions()
-    found = [
-        file
-        for path in paths
-        for file in (
-            sorted(p for p in path.rglob("[!.]*") if p.suffix.lower() in suffixes) if path.is_dir() else [path]
-        )
-    ]
-    if not found:
-        raise DataError(f"There are no image files in {', '.join(map(str, paths))}.")
-    pixels = np.stack([_image(file, channels, size) for file in found]).reshape(-1, size, size, channels)
-    return torch.from_numpy(pixels).permute(0, 3, 1, 2), {"file": list(map(str, found))}
-
-
-def _image(path: Path, channels: int, size: int) -> np.ndarray:
-    """Upright, on black where it is transparent, cropped to a square and scaled."""
-    try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):  # Sixteen bits, which `convert` would clip.
-                image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise DataError(f"{path} cannot be read as an image: {error}") from error
-    return np.asarray(ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (size, size)))
+        inputs = (encoding.design(values, schema) - schema["means"]) / schema["scales"]
+    notes = list(file.notes)
+    if not usable.all():
+        notes.append(f"No prediction for {np.sum(~usable):,} of {len(file):,} rows, which lack a number: {gaps}.")
+    elif gaps:
+        notes.append(f"Missing numbers are filled as in training: {gaps}.")
+    labels = {name: column.values().tolist() for name, column in file.columns.items()}
+    return NewInputs(torch.from_numpy(inputs[usable]), labels, usable.tolist(), notes)

@@ -18,11 +18,12 @@ from sgmcmc.seeds import numpy_generator
 
 @dataclass(frozen=True)
 class Split:
-    """`augment` changes a batch of training inputs at random."""
+    """`augment` changes a batch of training inputs at random. `notes` say what was done to the user's file."""
 
     inputs: Tensor
     targets: Tensor
     augment: Callable[[Tensor], Tensor] | None = None
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -43,7 +44,7 @@ class Split:
             inputs = torch.from_numpy(self.inputs.numpy().take(rows.numpy(), 0))  # Twice as fast for rows of a few ids.
         else:
             inputs = self.inputs.index_select(0, rows)
-        return Split(inputs, self.targets.index_select(0, rows), self.augment)
+        return Split(inputs, self.targets.index_select(0, rows), self.augment, self.notes)
 
     def training_batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         batch = self.take(rows)
@@ -107,6 +108,7 @@ class Batches:
     def __init__(self, split: Split, batch_size: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
         self.split, self.order = split, BatchOrder(len(split), batch_size, seed)
         self.batch_size, self.rank, self.ranks, self.served = self.order.batch_size, rank, ranks, 0
+        self.notes = list(split.notes)
 
     def __len__(self) -> int:
         return self.order.per_pass

@@ -1,0 +1,74 @@
+"""Dates, with or without a time of day, as days since 1970."""
+
+import math
+import re
+from contextlib import suppress
+from datetime import date, datetime
+from functools import lru_cache
+
+import numpy as np
+
+from sgmcmc.data.tables.file import Column, matches
+from sgmcmc.data.tables.numbers import MISSING, PRESENT
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAY, _YEAR, _GAP = r"\d\d?(?:st|nd|rd|th|\.)?", r"(?:\d{4}|\d\d)", "[-/ ,]+"
+_SPELLINGS = [
+    r"\d{4}[-/.年]\d\d?[-/.月]\d\d?日?",
+    rf"\d\d?[-/.]\d\d?[-/.]{_YEAR}",
+    rf"{_DAY}[-/ ]?{_MONTH}[-/ ,]*{_YEAR}",
+    rf"{_MONTH}{_GAP}{_DAY}{_GAP}{_YEAR}",
+    rf"\d{{4}}{_GAP}{_MONTH}{_GAP}{_DAY}",
+    rf"{_MONTH}{_GAP}\d{{4}}",
+    r"(?:19|20)\d\d[-/](?:0[1-9]|1[0-2])",
+]
+_TIME = r"[T ,]+(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([ap]m)? ?(?:z|utc|gmt)?(?:([+-])(\d\d):?(\d\d)?)?"
+_MOMENT = re.compile(rf"(?i)(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?({'|'.join(_SPELLINGS)})(?:{_TIME})?")
+IS_DATE = matches(_MOMENT.pattern)
+_YEAR_LAST = re.compile(r"(?:[A-Za-z]+,? )?(\d\d?)([-/.])(\d\d?)[-/.]")
+_CLEAR_FORMATS = ["%Y %m %d", "%Y %b %d", "%Y %m", "%b %Y", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y"]
+
+
+def shown_order(column: Column) -> bool | None:
+    """Whether the day comes before the month in dates such as 31/01/2024, if the column shows it."""
+    parts = [found.groups() for text in column.distinct[0] if (found := _YEAR_LAST.match(text))]
+    if any(int(first) > 12 for first, _, _ in parts):
+        return True
+    if any(int(second) > 12 for _, _, second in parts):
+        return False
+    return True if parts and all(mark == "." for _, mark, _ in parts) else None
+
+
+def read_dates(column: Column, day_first: bool | None) -> np.ndarray:
+    """Floats, with NaN where a cell is missing."""
+    cure = "Correct it, or list the column in data.categorical or data.ignore"
+    column.refuse_first(f"{PRESENT} AND NOT {IS_DATE}", f"is not a date. {cure}")
+    texts, codes = column.distinct
+    days = np.full(len(texts), math.nan)
+    for place, text in enumerate(texts):
+        if not (found := _MOMENT.fullmatch(text)):
+            continue
+        if day_first is None and _YEAR_LAST.match(text):
+            cure = "Write it like 2024-01-31, or say which: data.day_first=true or data.day_first=false"
+            column.refuse_text(text, f"may have the day or the month first. {cure}")
+        if (day := _day(found[1], bool(day_first))) is None:
+            column.refuse_text(text, f"is not a date like the column's others. {cure}")
+        days[place] = day + (_part_of_day(*found.groups("")[1:]) if found[2] else 0)
+    return np.where(column.values(MISSING), math.nan, days[codes])
+
+
+@lru_cache(2**16)
+def _day(text: str, day_first: bool) -> int | None:
+    order = "%d %m" if day_first else "%m %d"
+    words = [word[:3] if word.isalpha() else word for word in re.findall(r"\d+|[A-Za-z]{3,}", text)]
+    for layout in [f"{order} %Y", f"{order} %y"] if _YEAR_LAST.match(text) else _CLEAR_FORMATS:
+        with suppress(ValueError):
+            return (datetime.strptime(" ".join(words), layout).date() - date(1970, 1, 1)).days
+    return None
+
+
+def _part_of_day(hour: str, minute: str, second: str, half: str, sign: str, hours: str, minutes: str) -> float:
+    """In UTC, if the time has an offset."""
+    clock = int(hour) % 12 + 12 * (half.lower() == "pm") if half else int(hour)
+    ahead = int(f"{sign}1") * (60 * int(hours or 0) + int(minutes or 0))
+    return (60 * clock + int(minute) - ahead + float(second or 0) / 60) / 1440
