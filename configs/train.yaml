@@ -42,9 +42,9 @@ swept: ""
 
 hydra:
   run:
-    dir: logs/${now:%Y-%m-%d_%H-%M-%S}/${run_name:false}
+    dir: logs/${now:%Y-%m-%d_%H-%M-%S_%f}/${run_name:false}
   sweep:
-    dir: logs/${now:%Y-%m-%d_%H-%M-%S}
+    dir: logs/${now:%Y-%m-%d_%H-%M-%S_%f}
     subdir: ${run_name:true}
   output_subdir: null  # the run stores its own config, and never over another run's
   callbacks:

@@ -5,6 +5,8 @@ defaults:
 
 hydra:
   launcher:
+    # New for each command, so that submitit reads no pickle that came with the folder.
+    submitit_folder: ${hydra.sweep.dir}/.submitit/${now:%Y-%m-%d_%H-%M-%S_%f}/%j
     timeout_min: 240
     max_num_timeout: 100  # a job that runs out of time is requeued, and resumes
     cpus_per_task: 4

@@ -133,7 +133,7 @@ def test_lightnings_own_epoch_checkpoint_resumes_too():
 def test_after_a_full_disk_the_samples_are_whole_and_none_is_skipped_or_repeated(kind, at_step, monkeypatch):
     unbroken, save_file = sample(kind, "unbroken"), store.save_file
 
-    def full(tensors, path):
+    def full(tensors, path, metadata):
         path.write_bytes(b"half a file")
         raise OSError(errno.ENOSPC, "No space left on device")
 

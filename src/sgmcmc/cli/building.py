@@ -10,7 +10,7 @@ from torch import nn
 
 from sgmcmc.cli.config import Config
 from sgmcmc.cli.instantiating import call, factory_of, value_of
-from sgmcmc.data.tensors import TensorData
+from sgmcmc.data.tensors import TensorData, checksum
 from sgmcmc.errors import SettingError, SgmcmcError
 from sgmcmc.flavours import package_of
 from sgmcmc.runs.store import Reader
@@ -33,7 +33,8 @@ def build_data(config: Config) -> Any:
     if isinstance(data, TensorData):
         data.seed = config["seed"]
         data.setup()
-        config["schema"] = data.schema
+        checksums = {name: checksum(split.inputs, split.targets) for name, split in data.splits.items()}
+        config["schema"] = data.schema | {"checksums": checksums}
     return data
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import os
 import shlex
 from fnmatch import fnmatchcase
@@ -15,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from sgmcmc.cli import trust as trusting
 from sgmcmc.cli.instantiating import call, is_foreign
 from sgmcmc.cli.messages import unknown_key
-from sgmcmc.errors import SettingError, StoreError, check_count, check_number, check_unchanged
+from sgmcmc.errors import DataError, SettingError, StoreError, check_count, check_number, check_unchanged
 from sgmcmc.limits import check_given, check_limits
 from sgmcmc.runs import files, parts
 
@@ -40,6 +41,9 @@ class NothingToScale(SettingError):
 
 
 def resolved(composed: DictConfig, hydra_config: Any) -> Config:
+    typed = [override.partition("=")[0].lstrip("+") for override in hydra_config.overrides.task]
+    if "tuned.chains" not in typed and _steps_through_lightning(composed.trainer):
+        composed.tuned.chains = 1
     config: Any = parts.with_names(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     tuned, trainer = config.pop("tuned"), config["trainer"]
     if all(trainer[length] is None for length in LENGTHS):
@@ -61,6 +65,19 @@ def resolved(composed: DictConfig, hydra_config: Any) -> Config:
         config["data"]["path"] = str(Path(str(path)).expanduser().absolute())
     config["data_dir"] = str(Path(str(config["data_dir"])).expanduser().absolute())
     return config
+
+
+def on_several_devices(trainer: Any) -> bool:
+    devices = trainer.get("devices", 1)
+    count = devices if isinstance(devices, int | str) else len(devices or [None])
+    return count not in (1, "1") or trainer.get("num_nodes", 1) != 1
+
+
+def _steps_through_lightning(trainer: Any) -> bool:
+    """Lightning's own loop runs one chain, so a model's usual number of chains gives way to these options."""
+    batching = ("accumulate_grad_batches", "limit_train_batches", "limit_val_batches")
+    mixed = "mixed" in str(trainer.get("precision")) or str(trainer.get("precision")) in ("16", "bf16")
+    return on_several_devices(trainer) or mixed or any(trainer.get(name) not in (None, 0, 1) for name in batching)
 
 
 def check(config: Config) -> None:
@@ -87,9 +104,9 @@ def check(config: Config) -> None:
 
 
 def save(directory: Path, config: Config) -> None:
-    files.write_text(
-        directory / files.CONFIG, yaml.safe_dump(config, sort_keys=False, default_flow_style=None, allow_unicode=True)
-    )
+    ordered = dict(sorted(config.items(), key=lambda item: item[0] == "names"))  # A cut file then lacks its names.
+    text = yaml.safe_dump(ordered, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    files.write_text(directory / files.CONFIG, text)
 
 
 def load(directory: Path, trust: bool) -> Config:
@@ -141,10 +158,34 @@ def _default(config: Config, key: str) -> Any:
     return None if parameter is None or parameter.default is parameter.empty else parameter.default
 
 
+def refuse_other_data(stored: Config, config: Config) -> None:
+    if difference := data_difference(stored, config):
+        raise DataError(
+            f"Cannot resume with different data ({difference}). Give the run the data that it began with, "
+            "or start a new run in another folder."
+        )
+
+
+def data_difference(first: Config, second: Config) -> str | None:
+    """The first entry of the one's schema that the other's contradicts. A later release may have more entries."""
+    before, now = first.get("schema") or {}, second.get("schema") or {}
+    names = [name for name in before if name in now]
+    was, found = (dict(files.leaves({name: schema[name] for name in names})) for schema in (before, now))
+    for key in was | found:
+        old, new = was.get(key), found.get(key)
+        if old != new and not (isinstance(old, float) and isinstance(new, float) and math.isclose(old, new)):
+            entry, _, part = key.partition(".")
+            if entry == "checksums":
+                return f"the values of the {part} split have changed"
+            if entry in ("means", "scales") and "features" in names:
+                key = f"the {entry[:-1]} of {before['features'][int(part)]}"
+            return f"{key} was {old!r} and is {new!r}"
+    return None
+
+
 def same_length(stored: Config, config: Config) -> bool:
     return all(stored["trainer"][length] == config["trainer"][length] for length in LENGTHS)
 
 
-def resume_command(command: str, directory: Path, config: Config) -> str:
-    trust = " trust=true" if trusting.in_config(config) else ""
-    return f"{command} {shlex.quote(f'resume={directory}')}{trust}"
+def resume_command(command: str, directory: Path, needs_trust: bool) -> str:
+    return f"{command} {shlex.quote(f'resume={directory}')}{' trust=true' * needs_trust}"

@@ -5,7 +5,6 @@ import sys
 from importlib import import_module
 
 from sgmcmc import __version__
-from sgmcmc.cli import ranks
 
 COMMANDS = {
     "train": "sample a model; takes Hydra overrides, as train.py does",
@@ -21,5 +20,5 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", choices=COMMANDS)
-    command = "train" if ranks.run_to_join() else parser.parse_args(sys.argv[1:2]).command
+    command = parser.parse_args(sys.argv[1:2]).command
     getattr(import_module(f"sgmcmc.cli.{command}"), command)(sys.argv[2:])

@@ -1,15 +1,20 @@
 """A user's mistake as a short message, in place of a traceback."""
 
 import difflib
+import errno
 import re
 import sys
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hydra.errors import HydraException, InstantiationException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
-from sgmcmc.errors import SettingError, SgmcmcError
+from sgmcmc.errors import SettingError, SgmcmcError, StoreError
+from sgmcmc.runs.files import cannot_write
+from sgmcmc.streams import tolerate_any_text
 
 KEYS = (
     *("seed", "init_from", "data_dir", "resume", "model", "model.prior", "data", "sampler", "experiment", "lr_factor"),
@@ -17,10 +22,15 @@ KEYS = (
     *("sampler.chains", "sampler.samples", "sampler.burn_in", "sampler.kernel.lr", "sampler.kernel.momentum"),
     *("sampler.schedule.cycles", "sampler.schedule.cycle_steps", "sampler.schedule.exploration"),
 )
+_OF_A_PLACE = {
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM),
+    *(errno.EEXIST, errno.ENOTDIR, errno.ENAMETOOLONG),
+}
 
 
 @contextmanager
 def short_errors() -> Iterator[None]:
+    tolerate_any_text()
     try:
         with explained():
             yield
@@ -31,10 +41,27 @@ def short_errors() -> Iterator[None]:
 
 
 @contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Each warning as one line on standard error, without the place in the code."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            yield
+        finally:
+            for message in dict.fromkeys(str(warning.message) for warning in caught):
+                print(f"Warning: {message}", file=sys.stderr)
+
+
+@contextmanager
 def explained() -> Iterator[None]:
-    """Hydra's and OmegaConf's errors as our own."""
+    """The errors of Hydra, OmegaConf and the file system as our own."""
+    # TensorBoard's writing thread hands its error to the main one, and would print it as well.
+    hook = threading.excepthook
+    threading.excepthook = lambda raised: None if isinstance(raised.exc_value, OSError) else hook(raised)
     try:
         yield
+    except SgmcmcError:
+        raise
     except InstantiationException as error:
         cause = error.__cause__
         place = f"{found[1]}: " if (found := re.search(r"full_key: (\S+)", str(error))) else ""
@@ -47,6 +74,15 @@ def explained() -> Iterator[None]:
         if mistyped or isinstance(cause, ConfigAttributeError | ConfigKeyError):
             raise unknown_key(mistyped[1] if mistyped else str(getattr(cause, "full_key", ""))) from error
         raise SettingError(_trimmed(error)) from error
+    except Exception as error:
+        fault = error if isinstance(error, OSError) else error.__cause__  # Lightning's logger wraps it.
+        if not isinstance(fault, OSError) or fault.errno not in _OF_A_PLACE:
+            raise
+        if fault.errno in (errno.EACCES, errno.EPERM):
+            raise StoreError(f"You have no permission for {fault.filename}: ask for it, or work on a copy.") from error
+        raise cannot_write(fault.filename or "the run's logs", fault) from error
+    finally:
+        threading.excepthook = hook
 
 
 def unknown_key(key: str) -> SettingError:

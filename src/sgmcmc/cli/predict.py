@@ -7,8 +7,9 @@ from typing import Any
 
 from sgmcmc.cli import config as configs
 from sgmcmc.cli import trust
-from sgmcmc.cli.messages import short_errors
-from sgmcmc.errors import SettingError
+from sgmcmc.cli.messages import plain_warnings, short_errors
+from sgmcmc.cli.outputs import check_output
+from sgmcmc.errors import StoreError
 from sgmcmc.runs import files
 
 
@@ -20,10 +21,14 @@ def predict(arguments: list[str]) -> None:
     parser.add_argument("--samples", type=int, help="use at most so many samples")
     parser.add_argument("--trust", action="store_true", help="let the run's config import code from elsewhere")
     options = parser.parse_args(arguments)
-    with short_errors(), trust.imports(options.trust):
-        if options.out.resolve() in [path.resolve() for path in options.inputs]:
-            raise SettingError(f"--out would overwrite the input {options.out}.")
-        columns = _predictions(configs.load(files.runs_in(options.run)[0], options.trust), options)
+    with short_errors(), trust.imports(options.trust), plain_warnings():
+        runs = files.runs_in(options.run)
+        check_output(options.out, runs, options.inputs)
+        config, *others = (configs.load(run, options.trust) for run in runs)
+        for run, other in zip(runs[1:], others, strict=True):
+            if difference := configs.data_difference(config, other):
+                raise StoreError(f"{runs[0]} and {run} were fitted to different data ({difference}): choose one.")
+        columns = _predictions(config, options)
         files.write_atomically(options.out, lambda path: _write(path, columns))
     print(f"Wrote {len(next(iter(columns.values()))):,} predictions to {options.out}")
 
@@ -37,8 +42,9 @@ def _predictions(config: configs.Config, options: argparse.Namespace) -> dict[st
     posterior, schema = Posterior.load(options.run), config.get("schema") or {}
     if options.samples is not None:
         posterior = posterior.thinned(options.samples)
+    module = build_model(config)[0]
     inputs, identifiers = read_inputs(schema, options.inputs)
-    found = posterior.predict(build_model(config)[0], inputs)
+    found = posterior.predict(module, inputs)
     if isinstance(found, ClassPrediction):
         classes = schema["classes"]
         results = {"class": [classes[index] for index in found.probabilities.argmax(1).tolist()]}

@@ -6,6 +6,7 @@ from pathlib import Path
 from sgmcmc.cli import config as configs
 from sgmcmc.cli import trust
 from sgmcmc.cli.messages import short_errors
+from sgmcmc.cli.outputs import ENDINGS, check_output
 from sgmcmc.errors import check_choice
 from sgmcmc.runs import files
 
@@ -19,12 +20,13 @@ def report(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     with short_errors(), trust.imports(options.trust):
         suffix = options.out.suffix.lower()
-        check_choice("--out's ending", suffix, [".html", ".csv", ".md", ".tex"])
+        check_choice("--out's ending", suffix, ENDINGS)
         from sgmcmc.cli.building import rebuild
         from sgmcmc.report import comparison, page
         from sgmcmc.report.runs import StoredRun
 
         folders = dict.fromkeys(run.resolve() for given in options.runs for run in files.runs_in(given))
+        check_output(options.out, list(folders), [])
         compared = comparison.Comparison(
             [StoredRun(run, lambda run: rebuild(configs.load(run, options.trust))) for run in folders]
         )

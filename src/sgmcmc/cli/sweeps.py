@@ -1,6 +1,8 @@
 """Sweeps: their runs' names, the record that resumes them, and the closing table."""
 
 import re
+import sys
+import traceback
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,10 +13,10 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from sgmcmc.cli import trust as trusting
-from sgmcmc.errors import SgmcmcError, StoreError, check_count
+from sgmcmc.cli.messages import short_errors
+from sgmcmc.errors import SettingError, SgmcmcError, StoreError, check_count
 from sgmcmc.runs import files
 
-RECORD = "sweep.json"
 _NOT_IN_NAMES = ("model", "sampler", "experiment", "variant", "swept", "data_dir", "data.path", "init_from")
 _TAKE_A_VALUE = re.compile(r"--(config-(dir|path|name)|cfg|package|info)|-(c[dpn]?|p|i)")
 
@@ -46,12 +48,21 @@ OmegaConf.register_new_resolver("share", _share, replace=True)
 OmegaConf.register_new_resolver("unless", lambda other, value: value if other is None else None, replace=True)
 
 
+class Conflict(SettingError):
+    """A sweep's command does not fit a run that is in its folder already."""
+
+
 @dataclass
 class Sweep:
     """`directory` stays None if the command turns out to be a single run."""
 
     arguments: list[str]
     directory: Path | None = None
+    earlier: bytes | None = None  # The record that this command replaced.
+
+    def restore_record(self) -> None:
+        if self.directory and self.earlier:
+            files.write_text(self.directory / files.SWEEP, self.earlier.decode())
 
     def finish(self, complete: bool) -> None:
         if not self.directory:
@@ -74,7 +85,8 @@ class Sweep:
         ]
         console = plain_console()
         console.print(f"\nSweep {self.directory}", table(["run", "verdict", *keys, "gradients", "seconds"], rows))
-        if complete and runs and (figure := files.read_config(runs[0])["figure"]):
+        configs = (files.read_config(run) for run in runs if complete and (run / files.CONFIG).exists())
+        if figure := next(configs, {}).get("figure"):
             from sgmcmc.cli.building import rebuild
             from sgmcmc.cli.config import load
             from sgmcmc.report.figures import reproduce
@@ -86,7 +98,7 @@ _current = Sweep([])
 
 
 def begin(arguments: list[str]) -> Sweep:
-    _current.arguments, _current.directory = arguments, None
+    _current.arguments, _current.directory, _current.earlier = arguments, None, None
     return _current
 
 
@@ -96,14 +108,19 @@ class Recorder(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         _current.directory = Path(config.hydra.sweep.dir)
         arguments = [a for a in _current.arguments if not a.startswith("hydra.sweep.dir=")]
-        files.write_json(_current.directory / RECORD, {"arguments": arguments})
+        record = _current.directory / files.SWEEP
+        _current.earlier = record.read_bytes() if record.is_file() else None
+        with short_errors():  # Hydra would turn an exception into a warning, and go on.
+            if (_current.directory / files.MANIFEST).exists():
+                raise StoreError(f"{_current.directory} already holds a run. Choose another folder for the sweep.")
+            files.write_json(record, {"arguments": arguments})
 
 
 def stored_arguments(directory: Path) -> list[str]:
-    record = files.read_json(directory / RECORD)
+    record = files.read_json(directory / files.SWEEP)
     arguments = record.get("arguments") if isinstance(record, dict) else None
     if not isinstance(arguments, list) or not all(isinstance(argument, str) for argument in arguments):
-        raise StoreError(f"{directory / RECORD} is damaged: it holds no list of arguments.")
+        raise StoreError(f"{directory / files.SWEEP} is damaged: it holds no list of arguments.")
     return arguments
 
 
@@ -132,11 +149,27 @@ def overrides_together(arguments: list[str]) -> list[str]:
 
 
 def summary_of(run: Path) -> dict[str, Any]:
-    return files.read_json(run / files.SUMMARY) if (run / files.SUMMARY).exists() else {"status": "not started"}
+    """A run whose summary is lost or damaged counts as unfinished, and resuming writes it anew."""
+    with suppress(StoreError):
+        if isinstance(summary := files.read_json(run / files.SUMMARY), dict) and "status" in summary:
+            return summary
+    return {"status": "unknown"}
 
 
-def note_failure(run: Path, error: SgmcmcError) -> None:
-    print(f"Error: {error}", flush=True)
-    if not (run / files.SUMMARY).exists():
-        with suppress(StoreError):
-            files.write_json(run / files.SUMMARY, {"status": "refused", "warnings": [str(error)]})
+def note_failure(run: Path, error: Exception) -> SgmcmcError:
+    """Say why a job failed, and keep that in its folder. The traceback of an unforeseen error goes into a file."""
+    foreseen = isinstance(error, SgmcmcError)
+    fault = error if isinstance(error, SgmcmcError) else SgmcmcError(f"{gist(error)} (see {run / 'error.txt'})")
+    print(f"Error: {fault}", file=sys.stderr, flush=True)
+    with suppress(StoreError):
+        if not foreseen:
+            files.write_text(run / "error.txt", "".join(traceback.format_exception(error)))
+        if not (run / files.SUMMARY).exists():
+            status = "refused" if foreseen else "failed"
+            files.write_json(run / files.SUMMARY, {"status": status, "warnings": [str(fault)]})
+    return fault
+
+
+def gist(error: Exception) -> str:
+    """One line of an error. A launcher's may hold a job's whole log."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"

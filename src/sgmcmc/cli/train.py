@@ -1,5 +1,6 @@
 """`train.py` and `sgmcmc train`: one run, a sweep, or resuming either. Imports torch only to run."""
 
+import math
 import os
 import sys
 from contextlib import suppress
@@ -12,19 +13,16 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from sgmcmc.cli import CONFIGS, ranks, sweeps, trust
+from sgmcmc.cli import CONFIGS, sweeps, trust
 from sgmcmc.cli import config as configs
 from sgmcmc.cli.messages import explained, short_errors
-from sgmcmc.errors import SgmcmcError
+from sgmcmc.errors import SettingError, SgmcmcError
 from sgmcmc.runs import files
 
 
 def train(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     with short_errors():
-        if directory := ranks.run_to_join():
-            _start(configs.load(directory, trust=True), directory)
-            return
         own = {a.partition("=")[0]: a.partition("=")[2] for a in arguments if a.startswith(("resume=", "trust="))}
         others = [argument for argument in arguments if argument.partition("=")[0] not in own]
         if "resume" in own:
@@ -35,7 +33,7 @@ def train(arguments: list[str] | None = None) -> None:
 
 
 def _resume(directory: Path, overrides: list[str], trusted: bool) -> None:
-    if (directory / sweeps.RECORD).exists():
+    if (directory / files.SWEEP).exists():
         _compose_and_run(sweeps.arguments_to_resume(directory, overrides, trusted))
     else:
         stored = configs.load(directory, trusted)
@@ -52,12 +50,16 @@ def _compose_and_run(arguments: list[str]) -> None:
         arguments = [f"++{a}" if a.startswith(("sampler.kernel.", "sampler.schedule.")) else a for a in arguments]
     before, sys.argv = sys.argv, [sys.argv[0], *sweeps.overrides_together([*arguments, f"swept='{swept}'"])]
     try:
-        hydra.main(str(CONFIGS), "train", version_base="1.3")(job)()
-    except SgmcmcError as error:
+        with explained():
+            hydra.main(str(CONFIGS), "train", version_base="1.3")(job)()
+    except Exception as error:  # A launcher has errors of its own for a job that was killed or not submitted.
         if not sweep.directory:
             raise
+        if isinstance(error, sweeps.Conflict):
+            sweep.restore_record()
         sweep.finish(complete=False)
-        raise SgmcmcError(f"Not every run of the sweep finished. The first fault: {error}") from error
+        fault = error if isinstance(error, SgmcmcError) else sweeps.gist(error)
+        raise SgmcmcError(f"Not every run of the sweep finished. The first fault: {fault}") from error
     else:
         sweep.finish(complete=True)
     finally:
@@ -70,46 +72,57 @@ def job(composed: DictConfig) -> float:
     directory, in_sweep = Path(hydra_config.runtime.output_dir), hydra_config.mode == RunMode.MULTIRUN
     try:
         with explained():
-            config = configs.resolved(composed, hydra_config)
-            stored = configs.load(directory, trust=True) if in_sweep and (directory / files.CONFIG).exists() else None
-            if in_sweep:
-                print(f"\n{directory.name}", flush=True)
-            if stored:
-                configs.refuse_changes(stored, config, configs.FREE_IN_SWEEP)
-                summary = sweeps.summary_of(directory)
-                if summary["status"] == "complete" and configs.same_length(stored, config):
-                    print("Finished already.")
-                    return _objective(summary)
-            return _objective(_start(config, directory, stored, directory.parent if in_sweep else directory))
-    except SgmcmcError as error:
-        left_out = in_sweep and isinstance(error, configs.NothingToScale)
-        if left_out:
+            return _objective(_start_or_continue(configs.resolved(composed, hydra_config), directory, in_sweep))
+    except Exception as error:
+        if not in_sweep:
+            if isinstance(error, SgmcmcError):
+                sys.exit(f"Error: {error}")  # Raised through Hydra, it would get a preamble.
+            raise
+        if isinstance(error, configs.NothingToScale):
             print(f"\n{directory.name} is left out. {error}", flush=True)
-        elif in_sweep:
-            sweeps.note_failure(directory, error)
+            return math.inf
+        fault = sweeps.note_failure(directory, error)
+        if hydra_config.sweeper._target_.endswith(".BasicSweeper"):  # It runs every job before it raises.
+            raise fault from None
+        return math.inf  # A search ends at an error or a NaN, and moves away from the worst score.
+    finally:
         for empty in (directory, directory.parent):
             with suppress(OSError):
                 empty.rmdir()
-        if left_out:
-            return _objective({})
-        if in_sweep:
-            raise
-        sys.exit(f"Error: {error}")  # Raised through Hydra, it would get a preamble.
+
+
+def _start_or_continue(config: configs.Config, directory: Path, in_sweep: bool) -> dict[str, Any]:
+    """A sweep's job, or one that Slurm has requeued, goes on with the run that it finds in its folder."""
+    sweep = directory.parent if in_sweep else None
+    if in_sweep:
+        print(f"\n{directory.name}", flush=True)
+    if not (directory / files.CONFIG).exists() or not (in_sweep or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"):
+        return _start(config, directory, None, sweep)
+    stored, summary = files.read_config(directory), sweeps.summary_of(directory)
+    try:
+        configs.refuse_changes(stored, config, configs.FREE_IN_SWEEP)
+        if summary["status"] == "complete" and configs.same_length(stored, config):
+            print("Finished already.")
+            return summary
+        return _start(config, directory, stored, sweep)
+    except SettingError as error:
+        raise sweeps.Conflict(str(error)) from error
 
 
 def _start(
-    config: dict[str, Any], directory: Path, stored: Any = None, to_resume: Path | None = None
+    config: configs.Config, directory: Path, stored: configs.Config | None, sweep: Path | None = None
 ) -> dict[str, Any]:
     configs.check(config)
     from sgmcmc.cli.running import run
 
-    script = Path(sys.argv[0]).name
-    command = f"python {sys.argv[0]}" if script == "train.py" else "sgmcmc train"
-    resume_command = configs.resume_command(command, to_resume or directory, config)
-    with ranks.joinable(directory):
-        return run(config, directory, stored is not None, resume_command)
+    command = f"python {sys.argv[0]}" if Path(sys.argv[0]).name == "train.py" else "sgmcmc train"
+    if sweep and (sweep / files.SWEEP).exists():
+        resume_command = configs.resume_command(command, sweep, bool(trust.in_command(sweeps.stored_arguments(sweep))))
+    else:
+        resume_command = configs.resume_command(command, directory, bool(trust.in_config(config)))
+    return run(config, directory, stored, resume_command)
 
 
 def _objective(summary: dict[str, Any]) -> float:
     value = summary.get("metrics", {}).get("val/nll")
-    return float("nan") if value is None else value
+    return math.inf if value is None else value

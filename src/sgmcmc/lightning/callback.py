@@ -17,8 +17,9 @@ from sgmcmc.engine.weights import check_selection, freeze_others, frozen_norms
 from sgmcmc.errors import DivergenceError, SettingError, StoreError
 from sgmcmc.flavours import Callback
 from sgmcmc.kernels import SGD, Auto, Kernel
-from sgmcmc.lightning import checkpoints, loaders
+from sgmcmc.lightning import checkpoints, loaders, private
 from sgmcmc.lightning.closure import ChainOptimizer
+from sgmcmc.lightning.handed_back import HandedBack
 from sgmcmc.lightning.interrupts import Interrupts
 from sgmcmc.lightning.refusals import refuse_unsupported
 from sgmcmc.lightning.source_choice import choose_source
@@ -58,6 +59,9 @@ class Sampler(Callback):
         checkpoint_seconds: The time between checkpoints.
         verbose: Print the plan, the progress and the results.
     """
+
+    directory = HandedBack[Path](Path)
+    summary = HandedBack[dict[str, Any]](dict)
 
     def __init__(
         self,
@@ -104,7 +108,7 @@ class Sampler(Callback):
         )
         self.verbose = verbose
         self.directory = Path(directory) if directory else Path()
-        self.summary: dict[str, Any] = {}
+        self.summary = {}
         self.labels: dict[str, Any] = {}  # For the HParams row.
         self.resume_command: str | None = None  # Set by a caller that owns the folder and resumes it itself.
         self._cleanup: ExitStack | None = None
@@ -115,6 +119,7 @@ class Sampler(Callback):
         if stage != "fit":
             return
         refuse_unsupported(trainer, pl_module)
+        private.take_rank_from(trainer)
         self._cleanup, self._run, self._saved, self.summary = ExitStack(), None, {}, {}
         self._trainer, self._monitor = trainer, None  # type: Any, Monitor | None
         self._freeze(pl_module)  # Before DDP takes its list of parameters.
@@ -202,7 +207,7 @@ class Sampler(Callback):
         if stop or due or chain.finished or not self._has_checkpoint:
             self._save(trainer)
         if stop:
-            raise SystemExit(128 + stop)
+            self._interrupts.stop(stop)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._cleanup and self._run:
@@ -221,7 +226,7 @@ class Sampler(Callback):
         stop = self._interrupts.received
         self._close()
         if stop:
-            raise SystemExit(128 + stop)
+            self._interrupts.stop(stop)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self._cleanup:  # Lightning skips training for a checkpoint that is already at the end.

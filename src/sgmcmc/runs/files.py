@@ -1,23 +1,32 @@
 """A run folder's file names, and writing to it safely. Imports no torch."""
 
+import errno
 import json
 import math
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from sgmcmc.errors import StoreError
 from sgmcmc.runs import parts
 
 CHECKPOINT = "resume.ckpt"
 CONFIG = "config.yaml"
+MANIFEST = "samples/manifest.json"
 SUMMARY = "summary.json"
+SWEEP = "sweep.json"
 MOST_VALUES = 10**6  # In a config. YAML's aliases let a few lines stand for billions.
+_CONFIG_ENTRIES = {
+    **{"seed": int, "data_dir": str, "init_from": str | None, "model": dict, "sampler": dict},
+    **{f"trainer.{length}": int | None for length in ("max_epochs", "max_steps")},
+    **{f"names.{group}": str | None for group in ("model", "data", "sampler", "variant")},
+}
 
 
 class _JsonValues(yaml.SafeLoader):
@@ -34,25 +43,52 @@ def runs_in(directory: Path) -> list[Path]:
     """The runs of a sweep's folder, or else the folder itself."""
     if (directory / "samples").is_dir():
         return [directory]
-    return sorted(path.parents[1] for path in directory.glob("*/samples/manifest.json")) or [directory]
+    return sorted(path.parents[1] for path in directory.glob(f"*/{MANIFEST}")) or [directory]
 
 
 def write_atomically(path: Path, write: Callable[[Path], object], *failures: type[Exception]) -> None:
-    """Whenever the process dies, `path` is either whole or as it was before."""
+    """Whenever the process or the machine stops, `path` is either whole or as it was before."""
     partial = path.with_name(f".{path.name}.partial")
     caught: tuple[type[Exception], ...] = (OSError, *failures)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(path.parent)
+        partial.unlink(missing_ok=True)  # One that came with the folder may be a link to another file.
+        partial.touch()
+        mode = partial.stat().st_mode
         write(partial)
+        if partial.stat().st_mode != mode:  # safetensors ignores the umask.
+            partial.chmod(mode)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+        _sync(path.parent)
     except caught as error:
-        if partial.exists():
+        with suppress(OSError):
             partial.unlink()
-        raise StoreError(
-            f"Cannot write {path} ({error}). What was saved before is whole: make room, then resume."
-        ) from error
+        raise cannot_write(path, error) from error
+
+
+def cannot_write(path: object, error: Exception) -> StoreError:
+    full = getattr(error, "errno", None) in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    cure = "What was saved before is whole: make room, then resume." if full else "Choose another place."
+    return StoreError(f"Cannot write {path} ({getattr(error, 'strerror', None) or error}). {cure}")
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    """A new name survives a power cut only once its folder is on disk. Windows and some mounts offer no way."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -66,8 +102,22 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StoreError(f"{path} is missing or damaged ({error}).") from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise cannot_read(path, error) from error
+
+
+def cannot_read(path: Path, reason: object) -> StoreError:
+    if isinstance(reason, PermissionError):
+        return StoreError(f"You have no permission to read {path}: ask its owner to run chmod -R a+rX on the run.")
+    return StoreError(f"{path} is missing or damaged ({reason}): copy it again.")
+
+
+def check_entries(path: Path, value: Any, kinds: dict[str, Any]) -> None:
+    """Refuse a file that lacks one of these dotted keys, or holds something of another kind under it."""
+    found = {key: entry for key, entry in nodes(value) if key in kinds}
+    for key, kind in kinds.items():
+        if key not in found or not isinstance(found[key], kind):
+            raise cannot_read(path, f"it has no valid {key}")
 
 
 def read_config(directory: Path) -> dict[str, Any]:
@@ -75,14 +125,17 @@ def read_config(directory: Path) -> dict[str, Any]:
         fault = f"it has no {CONFIG}" if directory.is_dir() else "there is no such folder"
         raise StoreError(f"{directory} is not a run made on the command line: {fault}.")
     try:
-        config = yaml.load((directory / CONFIG).read_bytes(), _JsonValues)
+        text = (directory / CONFIG).read_bytes()
+        config = yaml.load(text, _JsonValues)
         if any(islice(nodes(config), MOST_VALUES, None)):
             raise ValueError(f"it has over {MOST_VALUES:,} values")
+        if not text.endswith(b"\n"):
+            raise ValueError("its last line is cut")
+    except yaml.constructor.ConstructorError as error:
+        raise StoreError(f"{directory / CONFIG} holds more than plain values ({error.problem}).") from error
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        reason = getattr(error, "problem", None) or error
-        raise StoreError(f"{directory / CONFIG} is damaged, or holds more than plain values ({reason}).") from error
-    if not isinstance(config, dict) or "names" not in config:
-        raise StoreError(f"{directory / CONFIG} is not a run's config.")
+        raise cannot_read(directory / CONFIG, getattr(error, "problem", error)) from error
+    check_entries(directory / CONFIG, config, _CONFIG_ENTRIES)
     return parts.with_names(config)
 
 
@@ -100,14 +153,24 @@ def leaves(config: Any) -> Iterator[tuple[str, Any]]:
 
 def lock(directory: Path) -> BaseFileLock:
     """Take the right to write a run. It nests within a process, and ends with the process."""
+    path = directory.resolve() / ".lock"
     try:
-        directory.mkdir(parents=True, exist_ok=True)
-        held = FileLock(directory.resolve() / ".lock", is_singleton=True)
-        held.acquire(timeout=0)
+        _make_folder(path.parent)
+        try:
+            held: BaseFileLock = FileLock(path, is_singleton=True)
+            held.acquire(timeout=0)
+        except (NotImplementedError, OSError) as error:
+            if getattr(error, "errno", errno.ENOSYS) not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            held = SoftFileLock(path := path.with_name(".lock-held"), is_singleton=True)  # The mount has no flock.
+            held.acquire(timeout=0)
     except Timeout:
-        raise StoreError(f"Another process is writing {directory}: wait for it or stop it.") from None
+        raise StoreError(
+            f"Another process is writing {directory}: wait for it or stop it. If it was killed, on a file system "
+            f"without flock, delete {path}."
+        ) from None
     except OSError as error:
-        raise StoreError(f"Cannot write to {directory} ({error}): choose another folder.") from error
+        raise cannot_write(directory, error) from error
     return held
 
 

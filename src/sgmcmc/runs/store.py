@@ -2,8 +2,10 @@
 
 import os
 import uuid
+import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,19 @@ from torch import Tensor
 
 from sgmcmc.errors import StoreError
 from sgmcmc.functional import Tensors
-from sgmcmc.runs.files import CHECKPOINT, read_json, write_atomically, write_json
+from sgmcmc.runs.files import CHECKPOINT, cannot_read, check_entries, read_json, write_atomically, write_json
 
-FORMAT = 1
+FORMAT = 2
 SHARD_BYTES = 2**21  # A shard is closed once it reaches this size, so a larger draw has one to itself.
 GROUP = 256  # Samples evaluated together.
+_MANIFEST_ENTRIES = {
+    "id": str,
+    "quantities": list,
+    "target.parameters": dict,
+    "chains": int,
+    "steps": int,
+    "draws": int,
+}
 
 
 class Reader:
@@ -30,15 +40,19 @@ class Reader:
         if not (self.folder / "manifest.json").is_file():
             raise StoreError(f"{self.directory} is not a run folder: it has no samples/manifest.json.")
         self.manifest = read_json(self.folder / "manifest.json")
+        check_entries(self.folder / "manifest.json", self.manifest, {"format": int})
         if self.manifest["format"] > FORMAT:
             raise StoreError(
                 f"{self.directory} has format {self.manifest['format']} and this release reads up to "
                 f"{FORMAT}: upgrade lightning-sgmcmc."
             )
+        check_entries(self.folder / "manifest.json", self.manifest, _MANIFEST_ENTRIES)
+        self._verify(self.folder / "fixed.safetensors")
         self.shards: list[tuple[Path, range]] = []
-        for path in sorted(self.folder.glob("draws-*.safetensors")):
+        for path in sorted(path for path in self.folder.iterdir() if path.match("draws-*.safetensors")):
             if path != self._next_path():
                 raise StoreError(f"{self._next_path()} is missing: copy the whole run folder.")
+            self._verify(path, "draw/step", *(f"parameter/{name}" for name in self.manifest["target"]["parameters"]))
             self._register(path, len(_load(path, lambda key: key == "draw/step")["draw/step"]))
 
     @property
@@ -68,6 +82,15 @@ class Reader:
                 groups = {key.partition("/")[2]: tensor[part].split(step) for key, tensor in tensors.items()}
                 for group in zip(*groups.values(), strict=True):
                     yield {name: tensor.flatten(0, 1) for name, tensor in zip(groups, group, strict=True)}
+
+    def _verify(self, path: Path, *keys: str) -> None:
+        """Format 1 has no checksums, except in shards that were added to it since."""
+        with _opened(path) as file:
+            if missing := set(keys) - set(file.keys()):
+                raise cannot_read(path, f"it has no {min(missing)}")
+            stored = (file.metadata() or {}).get("crc32")
+            if (stored or self.manifest["format"] > 1) and stored != _checksum(file.keys(), file.get_tensor):
+                raise cannot_read(path, "its contents do not match its checksum")
 
     def _next_path(self) -> Path:
         return self.folder / f"draws-{self.count:09d}.safetensors"
@@ -117,12 +140,31 @@ def create(directory: Path, manifest: dict[str, Any], fixed: Tensors) -> None:
 def _save(path: Path, tensors: Tensors) -> None:
     # safetensors refuses tensors that share memory.
     own = {key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
-    write_atomically(path, lambda partial: save_file(own, partial), SafetensorError)
+    metadata = {"crc32": _checksum(own, own.__getitem__)}
+    write_atomically(path, lambda partial: save_file(own, partial, metadata), SafetensorError)
+
+
+def _checksum(keys: Iterable[str], tensor_of: Callable[[str], Tensor]) -> str:
+    """Of each tensor's name, type, shape and bytes. One tensor at a time is in memory."""
+    value = 0
+    for key in sorted(keys):
+        tensor = tensor_of(key)
+        value = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), value)
+        if tensor.numel():
+            value = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, value)
+    return f"{value:08x}"
 
 
 def _load(path: Path, wanted: Callable[[str], bool] = bool) -> Tensors:
+    with _opened(path) as file:
+        return {key: file.get_tensor(key) for key in file.keys() if wanted(key)}  # noqa: SIM118
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
+        path.open("rb").close()  # safetensors says of any file that it cannot open that there is none.
         with safe_open(path, "pt") as file:
-            return {key: file.get_tensor(key) for key in file.keys() if wanted(key)}  # noqa: SIM118
+            yield file
     except (OSError, SafetensorError) as error:
-        raise StoreError(f"{path} is missing or damaged ({error}): copy it again.") from error
+        raise cannot_read(path, error) from error

@@ -10,10 +10,12 @@ from rich.table import Table
 from sgmcmc.report.text import METRIC_NAMES, number, plain_console, table
 from sgmcmc.sampling.recording import disk_needed
 from sgmcmc.sampling.run import Run
+from sgmcmc.streams import tolerate_any_text
 
 
 class Display:
     def __init__(self, quiet: bool, bar: bool) -> None:
+        tolerate_any_text()
         self.console: Console = plain_console(quiet)
         columns = [TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()]
         self._bar = bar and not quiet

@@ -12,6 +12,7 @@ from sgmcmc.runs.files import SUMMARY, write_json
 from sgmcmc.runs.store import Writer
 from sgmcmc.sampling.display import Display
 from sgmcmc.sampling.evaluation import Batches, Evaluation
+from sgmcmc.sampling.hparams import log_row
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.summary import diagnose
 
@@ -89,13 +90,10 @@ class Monitor:
         summary = self.write_summary("complete", metrics=metrics, **findings)
         scalars = metrics | _tagged("diagnostics", findings["diagnostics"])
         for logger in self.loggers:
-            if hasattr(logger.experiment, "add_text"):  # TensorBoard's HParams tab needs the metrics named.
-                logger.log_hyperparams(self._hyperparameters() | labels, scalars, step=self.run.chain.step)
+            log_row(logger, self._hyperparameters() | labels, scalars, self.run.chain.step)
+            if hasattr(logger.experiment, "add_text"):
                 lines = [findings["verdict"], *findings["warnings"], *findings["advice"]]
                 logger.experiment.add_text("verdict", "\n".join(f"    {line}" for line in lines), self.run.chain.step)
-            else:
-                logger.log_hyperparams(self._hyperparameters() | labels)
-                logger.log_metrics(scalars, step=self.run.chain.step)
         self.display.results(summary)
         return summary
 

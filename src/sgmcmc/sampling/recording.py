@@ -2,10 +2,13 @@
 
 import os
 import shutil
-import time
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from sgmcmc import __version__
 from sgmcmc.errors import SettingError, StoreError, check_unchanged
@@ -23,8 +26,10 @@ def choose_directory(trainer: Any, given: str | os.PathLike[str] | None, resumed
     elif resumed:
         beside = Path(trainer.ckpt_path).parent
         directory = beside if (beside / "samples").is_dir() else Path(resumed)
-    elif not (directory := Path(log_dir or trainer.default_root_dir)).name.startswith("version_"):
-        directory /= time.strftime(f"sgmcmc_%Y-%m-%d_%H-%M-%S_{os.getpid()}")
+    else:
+        directory = Path(log_dir or trainer.default_root_dir)
+        if not directory.name.startswith("version_") or (directory / "samples").exists():
+            directory /= f"sgmcmc_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_{os.getpid()}"
     return Path(trainer.strategy.broadcast(str(directory)))
 
 
@@ -43,7 +48,9 @@ def open_store(run: Run, directory: Path, run_id: str | None, restart: bool) -> 
     }
     needed, free = disk_needed(run) * (1 - run.chain.draws / len(run.plan.kept)), shutil.disk_usage(directory).free
     if needed > free:
-        raise StoreError(f"The samples need {needed / 1e9:.1f} GB and {directory} has {free / 1e9:.1f}: keep fewer.")
+        raise StoreError(
+            f"The run needs {needed / 1e9:.1f} GB and {directory} has {free / 1e9:.1f}: keep fewer samples."
+        )
     if not run_id and not (restart and (directory / "samples" / "manifest.json").exists()):
         store.create(directory, {"target": run.identity, "chains": len(weights.position), **planned}, weights.fixed())
     writer = store.Writer(directory)
@@ -61,8 +68,14 @@ def open_store(run: Run, directory: Path, run_id: str | None, restart: bool) -> 
 
 
 def disk_needed(run: Run) -> int:
-    draw = run.weights.position.nbytes + sum(buffer.nbytes for buffer in run.weights.buffers().values())
-    return len(run.plan.kept) * draw
+    """The draws, the fixed tensors and the checkpoint, which holds the module and the chain's state."""
+    draw = [run.weights.position, run.weights.buffers()]
+    once = [run.weights.fixed(), run.module.state_dict(), run.state_dict()]
+    return len(run.plan.kept) * _bytes(draw) + _bytes(once)
+
+
+def _bytes(tensors: Any) -> int:
+    return sum(t.numel() * t.element_size() for t in tree_leaves(tensors) if isinstance(t, Tensor))
 
 
 def _quantities(run: Run, draws: Tensors) -> Tensors:
