@@ -99,6 +99,36 @@ def test_their_loaders_workers_start_under_joblib(monkeypatch):
     assert Posterior.load("sweep").finished
 
 
+def test_a_ddp_sweep_under_joblib_goes_on_past_a_diverged_run_and_leaves_no_rank():
+    """The model's usual 16 chains give way, since nobody asked for them."""
+    job = [
+        "sampler=sgld",
+        "trainer.max_steps=40",
+        "sampler.kernel.lr=1e6,0.01",
+        "trainer=ddp",
+        "trainer.accelerator=cpu",
+    ]
+    arguments = [sys.executable, ROOT / "train.py", "-m", *job, "launcher=joblib", "hydra.sweep.dir=sweep"]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=240)  # A rank would hold the pipes open.
+    assert done.returncode == 1 and "Not every run" in done.stderr and "Traceback" not in done.stderr, done.stderr
+    assert [summary(run)["status"] for run in sorted(Path("sweep").glob("*/"))] == ["complete", "diverged"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_ddp_notebook_hands_the_summary_and_the_folder_back():
+    code = """
+import pytorch_lightning as pl
+from helpers import QUIET, Classifier, class_loader, summary
+from sgmcmc import SGLD, Sampler
+
+sampler = Sampler(SGLD(0.01), verbose=False)
+trainer = pl.Trainer(max_steps=6, strategy="ddp_notebook", devices=2, callbacks=[sampler], **QUIET)
+trainer.fit(Classifier(), class_loader())
+assert sampler.summary["steps"] == 6 and sampler.summary["verdict"] == summary(sampler.directory)["verdict"]
+"""
+    command("-c", f"import sys; sys.path.append({str(ROOT / 'tests')!r}){code}", program=[sys.executable])
+
+
 def test_the_slurm_config_composes(capsys):
     train(["launcher=slurm", "--cfg", "hydra", "--package", "hydra.launcher"])
     assert "SlurmLauncher" in capsys.readouterr().out

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,9 @@ from helpers import (
     fit,
     summary,
 )
+from omegaconf import OmegaConf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from sgmcmc import SGHMC, SGLD, SGNHT, Categorical, Cyclical, Gaussian, GaussianGamma, Posterior
 from sgmcmc.data.tensors import Batches, Split
@@ -217,11 +221,66 @@ def test_a_trainer_that_stops_early_does_not_look_finished():
     assert summary()["status"] == "stopped"
 
 
-def test_hyperparameters_of_any_type_leave_the_checkpoint_loadable():
-    class Remembering(Classifier):
-        def __init__(self, folder, rate):
-            super().__init__()
-            self.save_hyperparameters()
+def hparams_row(folder):
+    events = EventAccumulator(str(folder)).Reload()
+    content = events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    row = HParamsPluginData.FromString(content).session_start_info.hparams
+    return {key: getattr(value, value.WhichOneof("kind")) for key, value in row.items()}
 
-    fit(Remembering(Path("data"), np.float64(1)), class_loader(), SGHMC(0.01), epochs=1)
-    assert fit(Remembering(Path("data"), 1), class_loader(), SGHMC(0.01), epochs=2, ckpt_path=CHECKPOINT).finished
+
+@pytest.mark.parametrize("from_hydra", [False, True])
+def test_hyperparameters_of_any_type_resume_and_share_the_samplers_latest_row(from_hydra):
+    class Remembering(Classifier):
+        def __init__(self):
+            super().__init__()
+            config = OmegaConf.create({"net": {"width": 8}}, flags={"struct": True})
+            self.save_hyperparameters(config if from_hydra else {"net": {"width": 8}, "a": Path(), "b": np.float64(1)})
+
+    for epochs, checkpoint in [(1, None), (2, CHECKPOINT)]:
+        trainer = {"logger": pl.loggers.TensorBoardLogger("run", name="", version="")}
+        assert fit(Remembering(), class_loader(), SGHMC(0.01), epochs=epochs, ckpt_path=checkpoint, trainer=trainer)
+        assert hparams_row("run").items() >= {"steps": 4 * epochs, "sampler": "SGHMC", "net/width": 8}.items()
+
+
+def test_a_damaged_checkpoint_is_refused(at_step):
+    interrupt(at_step, "resident", 20)
+    weight = torch.load(CHECKPOINT)["state_dict"]["network.head.weight"].numpy().tobytes()
+    Path(CHECKPOINT).write_bytes(Path(CHECKPOINT).read_bytes().replace(weight, bytes(len(weight))))
+    with pytest.raises(StoreError, match=r"resume\.ckpt.*checksum"):
+        sample("resident", ckpt_path=CHECKPOINT)
+
+
+@pytest.fixture
+def slurm_job(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("sgmcmc.lightning.interrupts.REQUEUE_SECONDS", 0.3)
+    return monkeypatch
+
+
+def test_a_preempted_job_is_saved_and_then_requeued(at_step, slurm_job):
+    """Slurm sends SIGTERM, and a moment later the signal on which submitit's handler requeues and exits."""
+    unbroken = sample("resident", "unbroken")
+    slurm_job.setattr("sgmcmc.lightning.interrupts.REQUEUE_SECONDS", 30)
+
+    def preempt():
+        os.kill(os.getpid(), signal.SIGTERM)
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGUSR2]).start()
+
+    before = signal.signal(signal.SIGUSR2, lambda *_: sys.exit(f"requeued at {summary()['steps']}"))
+    at_step(17, preempt)
+    with pytest.raises(SystemExit, match="requeued at 17"):
+        sample("resident")
+    signal.signal(signal.SIGUSR2, before)
+    assert_same_draws(sample("resident", ckpt_path=CHECKPOINT), unbroken)
+
+
+@pytest.mark.parametrize("kind", ["resident", "stateful"])
+def test_lightnings_own_requeue_changes_no_sample(kind, at_step, slurm_job):
+    unbroken, commands = sample(kind, "unbroken"), []
+    for name in ("SLURM_NTASKS", "SLURM_NNODES"):
+        slurm_job.setenv(name, "1")
+    slurm_job.setattr("pytorch_lightning.trainer.connectors.signal_connector.call", commands.append)
+    interrupt(at_step, kind, 17, signal.SIGUSR1)
+    assert commands == [["scontrol", "requeue", "7"]]
+    assert_same_draws(sample(kind), unbroken)  # Lightning finds the checkpoint that it made.
+    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL

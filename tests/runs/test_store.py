@@ -1,16 +1,22 @@
+import errno
+import io
 import json
+import os
+import re
 import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, Conjugate, assert_same_draws, fit
+from helpers import ROOT, Classifier, Conjugate, assert_same_draws, class_loader, fit
 
 from sgmcmc import SGLD, Gaussian, Posterior
 from sgmcmc.cli.train import train
 from sgmcmc.errors import StoreError
+from sgmcmc.runs import files
 
 
 def sampled(directory, size=100, prior=None, **options):
@@ -57,6 +63,80 @@ def test_shards_are_bounded_and_damage_is_named(monkeypatch):
         Posterior.load("run")
     with pytest.raises(StoreError, match="not a run folder"):
         Posterior.load("nowhere")
+
+
+@pytest.mark.parametrize("name", ["draws-000000000", "fixed"])
+def test_a_file_whose_tail_is_zeroed_is_refused(name):
+    fit(Classifier(), class_loader(), SGLD(0.01), steps=4, parameters="net.head.*")
+    path = Path(f"run/samples/{name}.safetensors")
+    path.write_bytes(path.read_bytes()[:-40] + bytes(40))
+    with pytest.raises(StoreError, match=f"{name}.*checksum"):
+        Posterior.load("run")
+
+
+@pytest.mark.parametrize("text", ["{}", "[]", "null", '{"format": "2"}', '{"format": 2}', '{"format": 2, "id'])
+def test_a_damaged_manifest_is_named(text):
+    Path("run/samples").mkdir(parents=True)
+    Path("run/samples/manifest.json").write_text(text)
+    with pytest.raises(StoreError, match=r"manifest\.json is missing or damaged"):
+        Posterior.load("run")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes")
+def test_files_follow_the_umask_and_one_that_may_not_be_read_is_not_called_damaged(monkeypatch):
+    before = os.umask(0o027)
+    sampled("run")
+    os.umask(before)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in Path("run").rglob("[!.]*.*")} == {0o640}
+    opened = Path.open
+
+    def denied(path, *arguments, **options):
+        if path.suffix == ".safetensors":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return opened(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", denied)
+    with pytest.raises(StoreError, match="no permission"):
+        Posterior.load("run")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot sync a folder")
+def test_a_new_name_is_synced_with_each_new_folder_above_it(monkeypatch):
+    synced, path = [], Path("a/b/file")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor).st_ino, path.exists())))
+    files.write_text(path, "whole")
+    expected = [(".", False), ("a", False), (path, False), ("a/b", True)]
+    assert synced == [(Path(name).stat().st_ino, renamed) for name, renamed in expected]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_the_lock_of_a_killed_run_names_the_file_to_delete(code, monkeypatch):
+    def missing(*arguments):
+        raise OSError(code, "no flock here")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", missing)
+    held = files.lock(Path("killed"))
+    left = Path("run", Path(held.lock_file).name)
+    held.release()
+    left.parent.mkdir()
+    left.write_text("4242\nanother-host\n")
+    with pytest.raises(StoreError, match=f"Another process.*delete .*{re.escape(str(left))}\\.$"):
+        sampled("run")
+    left.unlink()
+    assert sampled("run").finished
+
+
+def test_two_fits_in_one_second_get_two_folders():
+    assert len({sampled(None, steps=2).runs[0].directory for _ in range(3)}) == 3
+
+
+def test_the_plan_counts_frozen_weights_and_the_checkpoint_and_prints_in_any_encoding(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    module = Classifier()
+    module.backbone = torch.nn.Linear(1000, 1000)
+    fit(module, class_loader(), SGLD(0.01), steps=4, parameters="net.head.*", verbose=True, directory="実行")
+    planned = float(re.search(r"([\d.]+) MB in \?\?", sys.stdout.buffer.getvalue().decode("cp1252"))[1])
+    assert planned == pytest.approx(sum(path.stat().st_size for path in Path().rglob("*.*")) / 1e6, rel=0.05)
 
 
 @pytest.mark.parametrize("stored", sorted((ROOT / "tests/stored_runs").glob("format-*/")), ids=lambda path: path.name)

@@ -13,6 +13,7 @@ from sgmcmc.cli.instantiating import call, factory_of, value_of
 from sgmcmc.data.tensors import TensorData, checksum
 from sgmcmc.errors import SettingError, SgmcmcError
 from sgmcmc.flavours import package_of
+from sgmcmc.runs.files import verify_checkpoint
 from sgmcmc.runs.store import Reader
 
 
@@ -51,6 +52,7 @@ def load_weights(module: nn.Module, source: str) -> list[str]:
             run = Reader(path)
             found = run.fixed() | {name: tensor[0] for name, tensor in next(run.states()).items()}
         else:
+            verify_checkpoint(path)
             loaded: Any = (
                 load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
             )

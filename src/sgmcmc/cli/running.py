@@ -27,6 +27,9 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
         multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
     seed, checkpoint = config["seed"], directory / files.CHECKPOINT
     call(config["sampler"], "sampler")  # Its faults show before any data are read.
+    taken = StoreError(f"{directory} already holds a run. Choose another folder, or continue it: {resume_command}")
+    if not stored and ((directory / files.MANIFEST).exists() or checkpoint.exists()):
+        raise taken  # On every rank, or the others would wait for the first.
     seed_everything(seed, workers=True, verbose=False)
     data = build_data(config)
     if stored:
@@ -34,7 +37,7 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
     module, prior = build_model(config)
     trained = config["init_from"] and not checkpoint.exists()
     missing = load_weights(module, config["init_from"]) if trained else []
-    if stored and checkpoint.exists():
+    if checkpoint.exists():
         _check_readable(checkpoint)
     start = {"same_start": True} if config["init_from"] else {}
     sampler = call(config["sampler"], "sampler", prior=prior, seed=seed, directory=directory, **start)
@@ -49,7 +52,9 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
         if trainer.is_global_zero:
             cleanup.callback(files.lock(directory).release)
             if not stored:
-                _claim(directory, config, resume_command, cleanup)
+                if (directory / files.CONFIG).exists():
+                    raise taken
+                _claim(directory, config, cleanup)
             if missing:
                 print(f"init_from has no {', '.join(missing)}: left as initialised.")
         cleanup.callback(_leave_process_group)
@@ -85,11 +90,9 @@ def _check_readable(checkpoint: Path) -> None:
         raise StoreError(f"{checkpoint} is not a Sampler's checkpoint: copy the run's own again.")
 
 
-def _claim(directory: Path, config: configs.Config, resume_command: str, cleanup: ExitStack) -> None:
+def _claim(directory: Path, config: configs.Config, cleanup: ExitStack) -> None:
     """Store a new run's config, and take it back if the run is refused before it starts."""
     path, manifest = directory / files.CONFIG, directory / files.MANIFEST
-    if path.exists() or manifest.exists() or (directory / files.CHECKPOINT).exists():
-        raise StoreError(f"{directory} already holds a run. Choose another folder, or continue it: {resume_command}")
     configs.save(directory, config)
 
     def undo(kind: Any, error: BaseException | None, traceback: Any) -> None:

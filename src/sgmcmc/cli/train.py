@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 from sgmcmc.cli import CONFIGS, sweeps, trust
 from sgmcmc.cli import config as configs
 from sgmcmc.cli.messages import explained, short_errors
-from sgmcmc.errors import SettingError, SgmcmcError
+from sgmcmc.errors import SettingError, SgmcmcError, StoreError
 from sgmcmc.runs import files
 
 
@@ -33,6 +33,8 @@ def train(arguments: list[str] | None = None) -> None:
 
 
 def _resume(directory: Path, overrides: list[str], trusted: bool) -> None:
+    if not trusted and (link := trust.in_folder(directory)):
+        raise StoreError(f"{link} is a link to a file outside the run. If you trust the run, add trust=true.")
     if (directory / files.SWEEP).exists():
         _compose_and_run(sweeps.arguments_to_resume(directory, overrides, trusted))
     else:

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import warnings
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def build_trainer(config: Config, module: Any, callbacks: list[Any], directory: 
     own: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     own |= {"enable_autolog_hparams": False, "logger": logger, "default_root_dir": directory}
     if _tasks_are_not_ranks(on_several_devices(options)):
-        own["plugins"] = [package.plugins.environments.LightningEnvironment()]
+        own["plugins"] = [import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()]
     try:
         trainer = package.Trainer(**own | options)
         if environment := getattr(trainer.strategy, "cluster_environment", None):
@@ -46,7 +47,7 @@ def build_trainer(config: Config, module: Any, callbacks: list[Any], directory: 
 
 
 def ranks_to_start(trainer: Any) -> int:
-    """None where the run is one process, or where srun or torchrun has started them."""
+    """0 where the run is one process, or where srun or torchrun has started them."""
     environment = getattr(trainer.strategy, "cluster_environment", None)
     return trainer.num_devices if environment and not environment.creates_processes_externally else 0
 

@@ -51,17 +51,23 @@ def in_command(arguments: list[str]) -> str | None:
     return next((a for a in arguments if a not in ("-m", "--multirun") and not _is_plain(a)), None)
 
 
+def in_folder(directory: Path) -> str | None:
+    """The first link that leads out of a folder. Loggers and Hydra would write through it."""
+    links = (path for path in directory.rglob("*") if path.is_symlink())
+    return next((str(link) for link in links if not link.resolve().is_relative_to(directory.resolve())), None)
+
+
 @contextmanager
 def imports(trusted: bool) -> Iterator[None]:
     """Unless trusted, keep the working folder off the import path, here and in any Python started from here."""
-    path, safe = list(sys.path), os.environ.get("PYTHONSAFEPATH")
+    safe = os.environ.get("PYTHONSAFEPATH")
     if not trusted:
-        sys.path[:] = [entry for entry in path if Path(entry).resolve() != Path.cwd().resolve()]
+        # It is not put back, since torch imports more at exit.
+        sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd().resolve()]
         os.environ["PYTHONSAFEPATH"] = "1"
     try:
         yield
     finally:
-        sys.path[:] = dict.fromkeys([*path, *sys.path])
         if safe is None:
             os.environ.pop("PYTHONSAFEPATH", None)
 

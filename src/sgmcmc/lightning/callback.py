@@ -140,6 +140,8 @@ class Sampler(Callback):
                 f"{trainer.ckpt_path} is not a Sampler's checkpoint. To start from its weights, load them into the "
                 "module and leave ckpt_path out."
             )
+        if trainer.ckpt_path:
+            files.verify_checkpoint(Path(trainer.ckpt_path))
         self._source = choose_source(trainer, pl_module, self.settings)
         self._cleanup.callback(self._source.release)
         self._interrupts = Interrupts()  # Before loader workers are forked, which then ignore Ctrl-C too.

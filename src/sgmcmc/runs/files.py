@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -110,6 +111,14 @@ def cannot_read(path: Path, reason: object) -> StoreError:
     if isinstance(reason, PermissionError):
         return StoreError(f"You have no permission to read {path}: ask its owner to run chmod -R a+rX on the run.")
     return StoreError(f"{path} is missing or damaged ({reason}): copy it again.")
+
+
+def verify_checkpoint(path: Path) -> None:
+    """torch.save writes a checksum for each tensor, unless told not to, and torch.load never reads it."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                raise cannot_read(path, "its contents do not match its checksum")
 
 
 def check_entries(path: Path, value: Any, kinds: dict[str, Any]) -> None:
