@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ import torch
 from helpers import ROOT, Conjugate, assert_same_draws, summary
 
 from sgmcmc import Posterior
+from sgmcmc.cli import ranks
 from sgmcmc.cli.train import train
+from sgmcmc.errors import SgmcmcError
 
 JOB = ["sampler=sghmc", "sampler.chains=1", "trainer.max_steps=60", "data.batch_size=10", "model.prior=gaussian_gamma"]
 STRANGER = """
@@ -51,16 +54,18 @@ def test_two_ranks_stop_together_resume_and_give_the_conjugate_posterior(monkeyp
     assert torch.equal(torch.load("rank0.pt"), torch.load("rank1.pt"))
 
 
-def test_a_ddp_sweep_gives_a_single_processs_chains_and_metrics():
-    installed = (shutil.which("sgmcmc", path=sysconfig.get_path("scripts")), "train")
-    command(
-        "-m", *JOB, "trainer=ddp", "trainer.accelerator=cpu", "seed=0,1", "hydra.sweep.dir=sweep", program=installed
-    )
-    train([*JOB, "seed=1", "hydra.run.dir=alone"])
-    second = "sweep/linear_regression_sghmc_seed=1"
-    assert_same_draws(Posterior.load(second), Posterior.load("alone"), rtol=1e-6, atol=1e-8)
-    assert summary(second)["metrics"] == pytest.approx(summary("alone")["metrics"])
-    assert len(list(Path().rglob("summary.json"))) == 3 and not Path("logs").exists()
+def test_a_ddp_sweep_gives_a_single_processs_chain_and_goes_on_past_a_diverged_run():
+    job = [argument for argument in JOB if "chains" not in argument]  # The model's usual 16 give way.
+    sweep = ["-m", *job, "sampler.kernel.lr=1e6,0.005", "launcher=joblib", "hydra.sweep.dir=sweep"]
+    installed = shutil.which("sgmcmc", path=sysconfig.get_path("scripts"))
+    arguments = [installed, "train", *sweep, "trainer=ddp", "trainer.accelerator=cpu"]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=240)  # An orphan would hold the pipes.
+    assert done.returncode == 1 and "Not every run" in done.stderr and "Traceback" not in done.stderr, done.stderr
+    train([*JOB, "sampler.kernel.lr=0.005", "hydra.run.dir=alone"])
+    good, diverged = sorted(Path("sweep").glob("*/"))
+    assert_same_draws(Posterior.load(good), Posterior.load("alone"), rtol=1e-6, atol=1e-8)
+    assert summary(good)["metrics"] == pytest.approx(summary("alone")["metrics"])
+    assert summary(diverged)["status"] == "diverged" and not Path("logs").exists()
 
 
 @pytest.mark.parametrize(
@@ -99,19 +104,19 @@ def test_their_loaders_workers_start_under_joblib(monkeypatch):
     assert Posterior.load("sweep").finished
 
 
-def test_a_ddp_sweep_under_joblib_goes_on_past_a_diverged_run_and_leaves_no_rank():
-    """The model's usual 16 chains give way, since nobody asked for them."""
-    job = [
-        "sampler=sgld",
-        "trainer.max_steps=40",
-        "sampler.kernel.lr=1e6,0.01",
-        "trainer=ddp",
-        "trainer.accelerator=cpu",
-    ]
-    arguments = [sys.executable, ROOT / "train.py", "-m", *job, "launcher=joblib", "hydra.sweep.dir=sweep"]
-    done = subprocess.run(arguments, capture_output=True, text=True, timeout=240)  # A rank would hold the pipes open.
-    assert done.returncode == 1 and "Not every run" in done.stderr and "Traceback" not in done.stderr, done.stderr
-    assert [summary(run)["status"] for run in sorted(Path("sweep").glob("*/"))] == ["complete", "diverged"]
+@pytest.mark.parametrize(
+    ("code", "error", "message"),
+    [
+        ("from sgmcmc.errors import StoreError; raise StoreError('full')", SgmcmcError, "^full$"),
+        ("1 / 0", RuntimeError, "ZeroDivisionError"),
+        ("os.kill(os.getpid(), 9)", SgmcmcError, "Rank 1 was killed"),
+    ],
+)
+def test_a_rank_that_fails_is_named_and_one_that_waits_for_it_is_ended(code, error, message, monkeypatch):
+    monkeypatch.setattr(ranks, "GRACE_SECONDS", 0)
+    work = partial(exec, f"import os, time\nif os.environ['LOCAL_RANK'] == '0': time.sleep(600)\n{code}")
+    with pytest.raises(error, match=message):
+        ranks.run_on(2, work)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")

@@ -166,6 +166,13 @@ def test_either_length_and_the_papers_symbols_and_a_prior_can_be_typed():
     assert "std=0.5" in Posterior.load("d").target["prior"]
 
 
+def test_names_of_files_and_columns_need_no_quotes_of_hydras():
+    rows = "".join(f"{k},{k * k % 7},{k % 5},{2 * k + k % 3}\n" for k in range(30))
+    Path("o'b (1).csv").write_text("x,Größe,Höhe,Price (EUR)\n" + rows, encoding="utf-8")
+    table = ["data=csv", "data.path=o'b (1).csv", "data.target=Price (EUR)", "data.ignore=[Größe,'Höhe']"]
+    assert list(run(*table, "sampler=sgld", *SHORT, directory="März")["parameters"]) == ["intercept", "x", "sigma"]
+
+
 def test_a_sweep_names_its_runs_and_logs_alike(capsys):
     train(["-m", "sampler=sgd,csgld", "seed=0,1", *SHORT, "hydra.sweep.dir=sweep"])
     runs = sorted(path for path in Path("sweep").iterdir() if path.is_dir())

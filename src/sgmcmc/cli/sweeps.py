@@ -13,12 +13,12 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from sgmcmc.cli import trust as trusting
+from sgmcmc.cli.arguments import quoted
 from sgmcmc.cli.messages import short_errors
 from sgmcmc.errors import SettingError, SgmcmcError, StoreError, check_count
 from sgmcmc.runs import files
 
 _NOT_IN_NAMES = ("model", "sampler", "experiment", "variant", "swept", "data_dir", "data.path", "init_from")
-_TAKE_A_VALUE = re.compile(r"--(config-(dir|path|name)|cfg|package|info)|-(c[dpn]?|p|i)")
 
 
 def run_name(in_sweep: bool, *, _root_: DictConfig) -> str:
@@ -134,18 +134,7 @@ def arguments_to_resume(directory: Path, overrides: list[str], trust: bool) -> l
             f"This sweep's command asks for more than this package's own configs and settings ({foreign}). "
             "If you trust it, add trust=true."
         )
-    quoted = str(directory).replace("'", r"\'")
-    return [*kept, *overrides, f"hydra.sweep.dir='{quoted}'"]
-
-
-def overrides_together(arguments: list[str]) -> list[str]:
-    """Hydra's parser takes the overrides only as one unbroken list."""
-    follows = ["", *arguments]
-    is_option = [
-        a.startswith("-") or (bool(_TAKE_A_VALUE.fullmatch(before)) and "=" not in a)
-        for a, before in zip(arguments, follows, strict=False)
-    ]
-    return [a for _, a in sorted(zip(is_option, arguments, strict=True), key=lambda pair: pair[0])]
+    return [*kept, *overrides, f"hydra.sweep.dir={quoted(str(directory))}"]
 
 
 def summary_of(run: Path) -> dict[str, Any]:

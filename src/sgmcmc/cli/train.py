@@ -15,6 +15,7 @@ from omegaconf import DictConfig
 
 from sgmcmc.cli import CONFIGS, sweeps, trust
 from sgmcmc.cli import config as configs
+from sgmcmc.cli.arguments import overrides_together, with_quotes
 from sgmcmc.cli.messages import explained, short_errors
 from sgmcmc.errors import SettingError, SgmcmcError, StoreError
 from sgmcmc.runs import files
@@ -24,7 +25,7 @@ def train(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     with short_errors():
         own = {a.partition("=")[0]: a.partition("=")[2] for a in arguments if a.startswith(("resume=", "trust="))}
-        others = [argument for argument in arguments if argument.partition("=")[0] not in own]
+        others = [with_quotes(argument) for argument in arguments if argument.partition("=")[0] not in own]
         if "resume" in own:
             with trust.imports(trusted := own.get("trust", "").lower() == "true"):
                 _resume(Path(own["resume"]).expanduser(), others, trusted)
@@ -50,7 +51,7 @@ def _compose_and_run(arguments: list[str]) -> None:
     if "sampler" in swept.split(",") or any(argument.startswith("experiment=") for argument in arguments):
         # Hydra first tries the overrides on the default sampler, which may lack keys that the swept ones have.
         arguments = [f"++{a}" if a.startswith(("sampler.kernel.", "sampler.schedule.")) else a for a in arguments]
-    before, sys.argv = sys.argv, [sys.argv[0], *sweeps.overrides_together([*arguments, f"swept='{swept}'"])]
+    before, sys.argv = sys.argv, [sys.argv[0], *overrides_together([*arguments, f"swept='{swept}'"])]
     try:
         with explained():
             hydra.main(str(CONFIGS), "train", version_base="1.3")(job)()
