@@ -120,6 +120,9 @@ def test_models_and_samplers_go_together(model, sampler, small_data):
         ("seed=0,1", "multirun"),
         ("model=mnist_bnn data=cifar10", "needs 28 × 28 images"),
         ("init_from=absent.pt", "absent.pt"),
+        ("data=null", "'~data' removes"),
+        ("~seed", "needs seed"),
+        ("model._target_=absent.Model", "No module named 'absent'"),
         ("resume=absent", "absent is not a run"),
     ],
 )

@@ -41,6 +41,9 @@ class NothingToScale(SettingError):
 
 
 def resolved(composed: DictConfig, hydra_config: Any) -> Config:
+    for name in ("seed", "data_dir", "init_from", "lr_factor", "tuned", "model", "sampler", "trainer"):
+        if name not in composed:
+            raise SettingError(f"A run needs {name}: set it, rather than remove it.")
     typed = [override.partition("=")[0].lstrip("+") for override in hydra_config.overrides.task]
     if "tuned.chains" not in typed and _steps_through_lightning(composed.trainer):
         composed.tuned.chains = 1

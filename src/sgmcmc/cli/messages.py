@@ -65,7 +65,10 @@ def explained() -> Iterator[None]:
     except InstantiationException as error:
         cause = error.__cause__
         place = f"{found[1]}: " if (found := re.search(r"full_key: (\S+)", str(error))) else ""
-        raise SettingError(f"{place}{cause if isinstance(cause, SgmcmcError) else _trimmed(error)}") from error
+        text = str(cause if isinstance(cause, SgmcmcError) else _trimmed(error))
+        if cause and "HYDRA_FULL_ERROR" in text:  # Its target could not be imported.
+            text = f"{text.partition(', set env')[0]}: {cause.__cause__ or cause}"
+        raise SettingError(f"{place}{text}") from error
     except (HydraException, OmegaConfBaseException) as error:
         if isinstance(error, MissingMandatoryValue):
             raise SettingError(f"{error.full_key} is needed: add {error.full_key}=...") from error

@@ -47,6 +47,10 @@ def _compose_and_run(arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Errors then come to us as they are.
     sweep = sweeps.begin(arguments)
     overrides = OverridesParser.create().parse_overrides([a for a in arguments if "=" in a and a[0] != "-"])
+    for override in overrides:
+        group = override.key_or_group
+        if (CONFIGS / group).is_dir() and not override.is_sweep_override() and override.value() is None:
+            raise SettingError(f"{group}=null is not a choice: `--help` lists the choices, and '~{group}' removes one.")
     swept = ",".join(override.key_or_group for override in overrides if override.is_sweep_override())
     if "sampler" in swept.split(",") or any(argument.startswith("experiment=") for argument in arguments):
         # Hydra first tries the overrides on the default sampler, which may lack keys that the swept ones have.

@@ -132,6 +132,7 @@ def check_entries(path: Path, value: Any, kinds: dict[str, Any]) -> None:
 def read_config(directory: Path) -> dict[str, Any]:
     if not (directory / CONFIG).exists():
         fault = f"it has no {CONFIG}" if directory.is_dir() else "there is no such folder"
+        fault = "it is a file, so give its folder" if directory.is_file() else fault
         raise StoreError(f"{directory} is not a run made on the command line: {fault}.")
     try:
         text = (directory / CONFIG).read_bytes()
