@@ -3,6 +3,7 @@ import gzip
 import hashlib
 import http.server
 import os
+import socket
 import struct
 import threading
 import zipfile
@@ -16,7 +17,8 @@ from torchvision import datasets
 
 from sgmcmc import GaussianGamma
 from sgmcmc.data import movielens
-from sgmcmc.data.images import CIFAR10, MNIST, crop_and_flip
+from sgmcmc.data.downloads import offline
+from sgmcmc.data.images import CIFAR10, MNIST, FashionMNIST, crop_and_flip
 from sgmcmc.errors import DataError
 from sgmcmc.zoo.pmf import pmf
 
@@ -33,6 +35,11 @@ def server(tmp_path, monkeypatch):
         serving.shutdown()
 
 
+def six_blank_images(name):
+    images, labels = struct.pack(">4I", 2051, 6, 28, 28) + bytes(6 * 784), struct.pack(">2I", 2049, 6) + bytes(6)
+    return gzip.compress(images if "images" in name else labels)
+
+
 def md5(path):
     return hashlib.md5(Path(path).read_bytes()).hexdigest()
 
@@ -44,17 +51,32 @@ def test_mnist_is_downloaded_once_and_damage_names_the_files(server, monkeypatch
         MNIST("data").setup()
     names = [name for name, _ in datasets.MNIST.resources]
     for name in names:
-        body = (
-            struct.pack(">4I", 2051, 6, 28, 28) + bytes(6 * 784)
-            if "images" in name
-            else struct.pack(">2I", 2049, 6) + bytes(6)
-        )
-        Path("served", name).write_bytes(gzip.compress(body))
+        Path("served", name).write_bytes(six_blank_images(name))
     monkeypatch.setattr(datasets.MNIST, "resources", [(name, md5(f"served/{name}")) for name in names])
     assert [split.inputs.shape for split in MNIST("data").load().values()] == [(n, 1, 28, 28) for n in (4, 2, 6)]
     Path("data/MNIST/raw/train-images-idx3-ubyte").write_bytes(struct.pack(">4I", 2051, 6, 28, 28))
     with pytest.raises(DataError, match="Empty data/MNIST/raw"):
         MNIST("data").setup()
+
+
+def test_offline_nothing_is_fetched_and_zipped_files_are_enough(server, monkeypatch):
+    monkeypatch.setattr(datasets.FashionMNIST, "mirrors", [server])
+    with offline():
+        with pytest.raises(DataError, match=r"(?s)downloads nothing.*data/FashionMNIST/raw"):
+            FashionMNIST("data").test_images()
+        Path("data/FashionMNIST/raw").mkdir(parents=True)
+        for name, _ in datasets.FashionMNIST.resources:
+            Path("data/FashionMNIST/raw", name).write_bytes(six_blank_images(name))
+        assert FashionMNIST("data").test_images().shape == (6, 1, 28, 28)
+
+
+def test_a_server_that_says_nothing_is_given_up_on(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("sgmcmc.data.downloads.PATIENCE", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(datasets.MNIST, "mirrors", [f"http://127.0.0.1:{silent.getsockname()[1]}/"])
+        with pytest.raises(DataError, match="timed out"):
+            MNIST("data").setup()
 
 
 def test_a_missing_cifar10_says_what_goes_where(server, monkeypatch):

@@ -161,6 +161,9 @@ def test_numbers_as_people_write_them(delimiter, cells, other, options, expected
         ["1 - 200 DM", "< 0 DM"],
         ["2", "3+"],
         ["Q1", "Q2"],
+        ["EU", "NA"],
+        ["2011-12", "2012-13"],
+        ["1.2.10", "2.0.10"],
     ],
     ids=str,
 )
@@ -200,6 +203,7 @@ def test_the_order_of_day_and_month_can_be_given_and_holds_for_new_rows():
         (CLEAN.replace(ROWS[4], '50,2,"north,3.5'), {}, "(?i)line: 6 "),
         (CLEAN.replace("\n", ",\n").replace(ROWS[4] + ",", "50,5,2,north,3.5"), {}, "row 5 .*no name above it"),
         (CLEAN.replace(ROWS[4], "50,two,north,3.5"), {}, "row 5 .*'rooms'.*not a number"),
+        ("x,price\n" + "".join(f"{'none' if k % 3 else k},{k}\n" for k in range(90)), {}, "'none' is not a number"),
         (CLEAN + "Total,60,,100.2", {}, "row 21 .*'Total' marks a totals row"),
         (CLEAN + "2400,60,Summe,", {}, "'Summe' marks a totals row"),
         ("x,price\n" + "".join(f"{k},{k * k}\n" for k in range(1, 7)) + "21,91", {}, "row 7 .*is a totals row"),

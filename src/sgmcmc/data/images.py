@@ -1,15 +1,18 @@
 """MNIST and CIFAR-10 through torchvision, as bytes in channels-last order."""
 
+import gzip
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 from torch import Tensor
 from torch.nn import functional
 
+from sgmcmc.data.downloads import downloading
 from sgmcmc.data.tensors import Split, TensorData, shuffled_rows
 from sgmcmc.errors import DataError
 
@@ -32,10 +35,10 @@ class _Images(TensorData):
         kind = getattr(datasets, self.source)
         try:
             try:
+                self._unzip()
                 data = kind(self.root, train)
             except RuntimeError:  # Not there, or not whole.
-                self.root.mkdir(parents=True, exist_ok=True)
-                with FileLock(self.root / ".lock"):  # A sweep's jobs start together.
+                with downloading(self.root):
                     data = kind(self.root, train, download=True)
         except Exception as error:  # torchvision's readers fail in many ways on a damaged file.
             reason = " ".join(str(error).split()) or type(error).__name__
@@ -43,6 +46,15 @@ class _Images(TensorData):
         images = torch.as_tensor(data.data)
         images = images.unsqueeze(1) if images.ndim == 3 else images.contiguous().permute(0, 3, 1, 2)
         return Split(images, torch.as_tensor(data.targets))
+
+    def _unzip(self) -> None:
+        """Files that were put there by hand. torchvision unzips only what has its own mirror's checksum."""
+        for packed in (self.root / self.source / "raw").glob("*-ubyte.gz"):
+            if not packed.with_suffix("").exists():
+                with suppress(EOFError, gzip.BadGzipFile):  # A download that broke off, or is under way.
+                    content, partial = gzip.decompress(packed.read_bytes()), packed.with_suffix(f".{os.getpid()}")
+                    partial.write_bytes(content)
+                    partial.replace(packed.with_suffix(""))
 
     def _remedy(self, kind: Any) -> str:
         raise NotImplementedError

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from filelock import FileLock
 
+from sgmcmc.data.downloads import downloading
 from sgmcmc.data.tensors import Split, TensorData, shuffled_rows
 from sgmcmc.errors import DataError, check_choice
 from sgmcmc.limits import check_limits
@@ -76,8 +76,7 @@ class MovieLens(TensorData):
     def _download(self) -> None:
         from torchvision.datasets.utils import download_and_extract_archive
 
-        self.root.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.root / ".lock"):  # A sweep's jobs start together.
+        with downloading(self.root):
             if not (self.root / self.release.file).exists():
                 download_and_extract_archive(self.release.url, self.root, md5=self.release.md5)
 

@@ -12,7 +12,7 @@ from sgmcmc.data.tables.cells import MOST_CELLS, listed
 from sgmcmc.data.tables.collinearity import dependencies
 from sgmcmc.data.tables.file import Column, TableFile
 from sgmcmc.data.tables.survey import Survey
-from sgmcmc.data.tensors import Split, TensorData, shuffled_rows
+from sgmcmc.data.tensors import Split, TensorData, checksum, shuffled_rows
 from sgmcmc.errors import DataError, SettingError, check_choice, check_count
 from sgmcmc.limits import check_limits
 
@@ -83,7 +83,10 @@ class Table(TensorData):
         inputs -= schema["means"]
         inputs /= schema["scales"]
         data = Split(torch.from_numpy(inputs), torch.from_numpy(targets), notes=tuple(schema.get("notes", ())))
-        return {name: data.take(torch.from_numpy(part)) for name, part in rows.items()}
+        splits = {name: data.take(torch.from_numpy(part)) for name, part in rows.items()}
+        if not self._stored:  # By this a report knows that two encodings are of the same rows.
+            schema["targets_checksum"] = checksum(*(s.targets for s in splits.values()), torch.tensor(schema["rows"]))
+        return splits
 
     def _set_aside_rows_without(self, target: Column, survey: Survey) -> dict[str, Any] | None:
         """Returns the target's format."""

@@ -4,74 +4,96 @@ from collections.abc import Iterator
 from itertools import combinations
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from sgmcmc.report.comparison import Comparison
-from sgmcmc.report.runs import StoredRun, canvas
+from sgmcmc.report.coefficients import typical_steps
+from sgmcmc.report.comparison import Row
+from sgmcmc.report.panels import GREY, Panel, Picture, colour
+from sgmcmc.report.runs import StoredRun
+from sgmcmc.report.text import counted
 
-MOST_PARAMETERS = 6
+MOST_PARAMETERS, MOST_CHAINS, MOST_PAIRS = 6, 4, 3
 
 
-def pictures(comparison: Comparison, runs: dict[str, StoredRun]) -> Iterator[tuple[str, Figure]]:
-    swept = [row for row in comparison.rows if row.estimate("NLL") and row.settings["sampler.temperature"]]
-    if len({row.settings["sampler.temperature"] for row in swept}) > 1:
-        figure, axes = canvas(width=6)
-        for method in dict.fromkeys(row.method for row in swept):
-            points = sorted(
-                (row.settings["sampler.temperature"], *(row.estimate("NLL") or ()))
-                for row in swept
-                if row.method == method
-            )
-            axes.errorbar(*np.array(points).T, fmt="o-", label=method)
-        axes.set(xlabel="temperature", ylabel="test NLL", xscale="log")
-        axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
-        axes.legend()
-        yield "NLL against temperature", figure
+def against_temperature(rows: list[Row]) -> Iterator[Picture]:
+    scored = {row: t for row in rows if row.estimate("NLL") and (t := row.finished[0].summary["temperature"])}
+    if len(set(scored.values())) < 2:
+        return
+    curves: dict[str, list[tuple[float, ...]]] = {}
+    for row, temperature in scored.items():
+        name = " ".join(word for word in row.name.split(" ") if not word.startswith("temperature="))
+        curves.setdefault(name, []).append((temperature, *(row.estimate("NLL") or ())))
+    panel = Panel("temperature", "test NLL")
+    for place, points in enumerate(curves.values()):
+        panel.axes.errorbar(*np.array(sorted(points)).T, fmt="o-", ms=4, color=colour(place))
+    panel.logarithmic("x")
+    legend = {name: (colour(place), "line") for place, name in enumerate(curves)}
+    yield Picture("NLL against temperature", "The mean over seeds, with its standard error.", [panel], legend)
+
+
+def parameters(run: StoredRun) -> Picture:
+    draws, found, steps = run.posterior.scalars(), run.summary["parameters"], typical_steps(run)
+    worst = max(found, key=lambda name: found[name].get("r_hat") or 0)
+    strongest = sorted(found, key=lambda name: -abs((found[name]["mean"] or 0) * steps.get(name, 0)))
+    shown = {name: draws[name].double().numpy() for name in [*dict.fromkeys([worst, *strongest])][:MOST_PARAMETERS]}
+    chains, panels = min(run.posterior.num_chains, MOST_CHAINS), []
+    for name, values in shown.items():
+        panels.append(panel := Panel("draw", "value", name, (3.4, 1.8)))
+        for chain in range(chains):
+            panel.axes.plot(values[chain], lw=0.6, color=colour(chain))
+        margin = panel.axes.inset_axes([1.02, 0, 0.2, 1], sharey=panel.axes)
+        if np.ptp(values) > 1e-12 * np.abs(values).max():
+            margin.hist(values.flatten(), 30, orientation="horizontal", color="0.7")
+        margin.set_axis_off()
+    standard = {name: (values - values.mean()) / (values.std() or 1) for name, values in shown.items()}
+    pairs = sorted(combinations(shown, 2), key=lambda pair: -abs(np.mean(standard[pair[0]] * standard[pair[1]])))
+    for pair in pairs[:MOST_PAIRS]:
+        panels.append(panel := Panel(*pair, size=(3.4, 1.8)))
+        every = -(-shown[worst].size // 4000)
+        panel.axes.plot(*(shown[name].flatten()[::every] for name in pair), ".", ms=2, alpha=0.4, color=GREY)
+    caption = f"Traces of {chains} of {counted(run.posterior.num_chains, 'chain')}, and the most correlated pairs."
+    if len(shown) < len(found):
+        caption += f" Of {len(found):,} parameters, these are the one with the highest R-hat and the strongest others."
+    legend = {f"chain {chain + 1}": (colour(chain), "line") for chain in range(chains)}
+    legend |= {"histogram of all chains": ("#b3b3b3", "band")} | ({"draws": (GREY, "dots")} if pairs else {})
+    return Picture("Traces, marginals and pairs", caption, panels, legend)
+
+
+def step_sizes(runs: dict[str, StoredRun], colours: dict[str, str]) -> Iterator[Picture]:
+    panel, peaks = Panel("step", "step size (lr)"), []
     for name, run in runs.items():
-        if run.summary["parameters"] and run.summary["samples"] > 8:
-            yield f"Traces, marginals and pairs: {name}", _parameters(run)
-    if runs:
-        yield "Step size, with the kept draws", _step_sizes(runs)
-    if any("sampler/kinetic_temperature" in run.tags for run in runs.values()):
-        yield "Temperature, as a multiple of the target", _temperatures(runs)
-
-
-def _parameters(run: StoredRun) -> Figure:
-    draws = dict(list(run.posterior.scalars().items())[:MOST_PARAMETERS])
-    pairs = list(combinations(draws, 2))[: len(draws)]
-    figure, axes = canvas(3 if pairs else 2, len(draws), min(3.4, 12 / len(draws)), 2, squeeze=False)
-    for column, (name, values) in enumerate(draws.items()):
-        axes[0, column].plot(values[:4].T, lw=0.5)
-        axes[0, column].set(title=name, xlabel="draw")
-        axes[1, column].hist(values.flatten().numpy(), 40, density=True)
-    for panel, (first, second) in zip(axes[-1], pairs, strict=False):
-        panel.plot(draws[first].flatten()[:4000], draws[second].flatten()[:4000], ".", ms=1.5, alpha=0.4)
-        panel.set(xlabel=first, ylabel=second)
-    for panel in axes[2, len(pairs) :] if pairs else []:
-        panel.set_axis_off()
-    return figure
-
-
-def _step_sizes(runs: dict[str, StoredRun]) -> Figure:
-    figure, axes = canvas(width=9)
-    for name, run in runs.items():
-        (line,) = axes.plot(*run.curve("sampler/lr"), lw=1, label=name)
         store = run.posterior.runs[0]
-        lr = store.column("draw/step_size") * run.posterior.target["num_data"]
-        axes.plot(store.column("draw/step"), lr, "o", ms=3, color=line.get_color())
-    axes.set(xlabel="step", ylabel="lr", ylim=(0, 1.1 * axes.get_ylim()[1]))
-    figure.legend(loc="outside right upper")
-    return figure
+        lr = store.column("draw/step_size").numpy() * run.posterior.target["num_data"]
+        panel.axes.plot(*run.curve("sampler/lr"), lw=1, color=colours[name])
+        panel.axes.plot(store.column("draw/step").numpy(), lr, "o", ms=2, color=colours[name])
+        peaks.append(lr.max())
+    if max(peaks) > 30 * min(peaks) > 0:
+        panel.axes.set_ylim(min(peaks) / 30, 2 * max(peaks))  # A cycle's end goes to 0.
+        panel.logarithmic("y")
+    else:
+        panel.axes.set_ylim(0, 1.1 * panel.axes.get_ylim()[1])
+    legend = {name: (colours[name], "line") for name in runs} | {"a kept draw": (GREY, "dots")}
+    yield Picture("Step size", "", [panel], legend)
 
 
-def _temperatures(runs: dict[str, StoredRun]) -> Figure:
-    figure, axes = canvas(1, 2, 5, sharey=True)
-    for panel, kind in zip(axes, ["kinetic", "configurational"], strict=True):
+def temperatures(runs: dict[str, StoredRun], colours: dict[str, str]) -> Iterator[Picture]:
+    caption = "As a multiple of the target temperature. A chain that stays above 1 is too hot: it is too widely spread."
+    picture = Picture("Temperature", caption)
+    for kind in ("kinetic", "configurational"):
+        panel, heats = Panel("step", "temperature / target", kind), []
         for name, run in runs.items():
             steps, values = run.curve(f"sampler/{kind}_temperature")
-            label = name if kind == "kinetic" and len(steps) else None  # An empty plot keeps the colours in step.
-            panel.plot(steps, values / run.summary["temperature"], ".", ms=3, label=label)
-        panel.axhline(1, color="0.3", lw=0.8)
-        panel.set(title=kind, xlabel="step", ylim=(0, 3))
-    figure.legend(loc="outside right upper")
-    return figure
+            if len(steps) and run.summary["temperature"] and not run.target.get("approximation"):
+                heat = values / run.summary["temperature"]
+                panel.axes.plot(steps, heat, ".", ms=4, color=colours[name])
+                heats += heat[np.isfinite(heat)].tolist()
+                picture.legend[name] = (colours[name], "dots")
+        panel.axes.axhline(1, color=GREY, lw=0.8, ls="--")
+        low, high = min([0, *heats]), max([1.8, *heats])
+        if wide := max(-low, high) > 20:  # One chain's heat must not flatten the others.
+            panel.axes.set_yscale("symlog", linthresh=1)
+            panel.axes.yaxis.set_major_formatter("{x:g}")
+        panel.axes.set_ylim(np.multiply([low, high], 3 if wide else 1.1))
+        picture.panels += [panel] * bool(heats)
+    if picture.panels:
+        picture.legend["the target"] = (GREY, "dashes")
+        yield picture

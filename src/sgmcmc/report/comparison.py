@@ -1,89 +1,129 @@
-"""Runs as the rows of a table: one for each configuration, with its seeds averaged."""
+"""Runs as the rows of a table: one for each configuration, with its finished seeds averaged."""
 
-import csv
-import io
 import math
-import re
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
-from sgmcmc.errors import StoreError
+from sgmcmc.report.exports import FORMATS as FORMATS
+from sgmcmc.report.names import Settings, differences, settings_of
 from sgmcmc.report.runs import StoredRun
-from sgmcmc.report.text import METRIC_NAMES, number, spreadsheet_text
-from sgmcmc.runs.files import leaves
+from sgmcmc.report.text import METRIC_NAMES, number, with_error
 
-_NO_PART_OF_A_METHOD = ("seed", "data_dir", "figure", "schema*", "names.*", "sampler.verbose", "sampler.checkpoint_*")
+_NO_PART_OF_A_METHOD = (
+    *("seed", "data_dir", "data.path", "figure", "format", "schema*", "names.*"),
+    *("sampler.verbose", "sampler.checkpoint_*"),
+)
+SCORE = "validation NLL"
 COLUMNS = {
-    "validation NLL": ("metrics", "val/nll"),
+    SCORE: ("metrics", "val/nll"),
     **{title: ("metrics", f"test/{name}") for name, title in METRIC_NAMES.items()},
+    "R-hat": ("diagnostics", "r_hat"),
     "effective samples": ("diagnostics", "ess"),
     "gradients": (None, "gradients"),
     "seconds": ("seconds", "total"),
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Row:
-    """`best` is whether no configuration of the same method, on the same data, has a lower validation NLL."""
+    """Of a method's rows on one data set, the best that can be ranked is `starred`, and the rest are `beaten`."""
 
+    data: str
     method: str
-    settings: dict[str, Any]
-    runs: list[StoredRun]
+    settings: Settings
+    runs: list[StoredRun] = field(default_factory=list)
     name: str = ""
-    best: bool = True
+    swept: bool = False
+    starred: bool = False
+    beaten: bool = False
+
+    @property
+    def best(self) -> bool:
+        return not self.beaten
+
+    @property
+    def finished(self) -> list[StoredRun]:
+        return [run for run in self.runs if run.finished]
 
     @property
     def verdict(self) -> str:
-        return ", ".join(sorted({run.summary.get("verdict", run.summary["status"]) for run in self.runs}))
+        return ", ".join(sorted({run.verdict for run in self.runs}))
 
     @property
-    def complete(self) -> bool:
-        return all(run.summary["status"] == "complete" for run in self.runs)
+    def unreliable(self) -> bool:
+        return any(run.verdict in ("unreliable", "diverged") for run in self.runs)
+
+    @property
+    def score(self) -> float:
+        return (self.estimate(SCORE) or [math.inf])[0]
+
+    @property
+    def ranked(self) -> bool:
+        return math.isfinite(self.score) and not self.unreliable
 
     def estimate(self, column: str) -> tuple[float, float] | None:
-        """The mean and its standard error over seeds; None if any seed lacks the value."""
+        """The mean over finished seeds and its standard error; None if one of them lacks the value."""
         section, key = COLUMNS[column]
-        values: list[Any] = [(run.summary.get(section, {}) if section else run.summary).get(key) for run in self.runs]
-        if None in values:
+        sections = [run.summary.get(section, {}) if section else run.summary for run in self.finished]
+        values: list[Any] = [found.get(key) for found in sections]
+        if not values or None in values:
             return None
         return statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5 if values[1:] else math.nan
 
     def cell(self, column: str) -> str:
         if not (estimate := self.estimate(column)):
             return "–"
-        return number(estimate[0]) + (f" ± {estimate[1]:.2g}" if estimate[1] > 0 else "")
+        mean, error = estimate
+        if column in ("gradients", "effective samples") and not error > 0:
+            return number(float(mean)) if mean >= 1000 else f"{mean:.0f}"
+        return with_error(mean, error)
 
 
 class Comparison:
+    """Rows come data set by data set, best first. `copies` repeat a run that is counted already."""
+
     def __init__(self, runs: list[StoredRun]) -> None:
         self.rows: list[Row] = []
-        several_models = len({run.config["names"]["model"] for run in runs}) > 1
+        self.copies: list[StoredRun] = []
         data_names = _data_names(runs)
-        self.same_data = len(data_names) == 1
-        for run in runs:
-            model = [run.config["names"]["model"]] * several_models
-            method = " ".join([*model, run.label, *[f"on {data_names[run.data]}"] * (not self.same_data)])
-            settings = {k: v for k, v in leaves(run.config) if not any(fnmatchcase(k, p) for p in _NO_PART_OF_A_METHOD)}
-            row = next((row for row in self.rows if (row.method, row.settings) == (method, settings)), None)
-            row.runs.append(run) if row else self.rows.append(Row(method, settings, [run]))
-        for row in self.rows:
-            rivals = [other for other in self.rows if other.method == row.method]
-            swept = [key for key, value in row.settings.items() if any(o.settings.get(key) != value for o in rivals)]
-            row.name = " ".join([row.method, *(f"{key.rpartition('.')[2]}={row.settings[key]}" for key in swept)])
-            row.best = row is min(rivals, key=lambda other: (other.estimate("validation NLL") or [math.inf])[0])
+        several_models = len({run.config["names"]["model"] for run in runs if run.config}) > 1
+        for run in sorted(runs, key=lambda run: not run.finished):
+            model = [run.config["names"]["model"]] if several_models and run.config else []
+            settings = dict(settings_of(run.config or {"in": str(run.directory.parent)}))
+            settings = {k: v for k, v in settings.items() if not any(fnmatchcase(k, p) for p in _NO_PART_OF_A_METHOD)}
+            self._add(run, Row(data_names.get(run, ""), " ".join([*model, run.label]), settings))
+        data_sets = list(dict.fromkeys(data_names.values()))
+        for data, method in {(row.data, row.method) for row in self.rows}:
+            rivals = [row for row in self.rows if (row.data, row.method) == (data, method)]
+            winner = min((row for row in rivals if row.ranked), key=lambda row: row.score, default=None)
+            for row, words in zip(rivals, differences([row.settings for row in rivals]), strict=True):
+                row.name = " ".join([method, *words, *[f"on {data}"] * bool(data and data_sets[1:])])
+                row.swept, row.starred, row.beaten = len(rivals) > 1, row is winner, winner not in (None, row)
+        self.rows.sort(key=lambda row: ([*data_sets, ""].index(row.data), not row.ranked, row.score))
         self.columns = [column for column in COLUMNS if any(row.estimate(column) for row in self.rows)]
-        if not self.columns:
-            raise StoreError("None of these runs has started.")
+
+    def _add(self, run: StoredRun, new: Row) -> None:
+        row = next(
+            (r for r in self.rows if (r.data, r.method, r.settings) == (new.data, new.method, new.settings)), new
+        )
+        if any(_repeats(run, other, each is row) for each in self.rows for other in each.runs):
+            self.copies.append(run)
+            return
+        row.runs.append(run)
+        self.rows += [new] * (row is new)
+
+    def by_data(self) -> dict[str, list[Row]]:
+        """The rows that got as far as their data."""
+        return {row.data: [other for other in self.rows if other.data == row.data] for row in self.rows if row.data}
 
     def cells(self) -> list[list[str]]:
         """The header and the rows. A star marks the best of a swept method's rows."""
         body = [
             [
-                row.name + " *" * (row.best and row.name != row.method),
-                str(len(row.runs)),
+                row.name + " *" * (row.starred and row.swept),
+                f"{len(row.finished)}" + f" of {len(row.runs)}" * (len(row.finished) < len(row.runs)),
                 row.verdict,
                 *map(row.cell, self.columns),
             ]
@@ -92,59 +132,27 @@ class Comparison:
         return [["configuration", "seeds", "verdict", *self.columns], *body]
 
 
-def _data_names(runs: list[StoredRun]) -> dict[str, str]:
-    """A short name for each training set: its config's, and what sets it apart from others of that config."""
-    sets, names = {run.data: run for run in runs}, {}
-    for data, run in sets.items():
-        name = str(run.config["names"]["data"])
-        alike = [other.data_settings for other in sets.values() if other.config["names"]["data"] == name]
-        own = {key: value for key, value in run.data_settings.items() if any(o.get(key) != value for o in alike)}
-        parts = [Path(value).name if key == "path" else f"{key}={value}" for key, value in own.items()]
-        names[data] = " ".join([name, *parts])
+def _repeats(run: StoredRun, other: StoredRun, same_settings: bool) -> bool:
+    """A copy of its folder, or the same command with the same seed."""
+    copied = "id" in run.manifest and run.manifest["id"] == other.manifest.get("id")
+    return copied or (same_settings and run.summary.get("seed") == other.summary.get("seed"))
+
+
+def _data_names(runs: list[StoredRun]) -> dict[StoredRun, str]:
+    """Runs share a name if their scores can be compared. Two encodings of a table's rows have the same targets."""
+    started = [run for run in runs if run.target]
+    targets = {run.target.get("data"): own for run in started if (own := run.schema.get("targets_checksum"))}
+    checksums = {run: targets.get(run.target.get("data"), run.target.get("data")) for run in started}
+    keys = {run: checksums[run] or repr([run.data_settings, run.target.get("density")]) for run in started}
+    kinds: dict[str, dict[str, StoredRun]] = {}
+    names: dict[str, str] = {}
+    for run, key in keys.items():
+        given = run.config.get("names", {})
+        kinds.setdefault(given.get("data") or given.get("model") or "data given in Python", {}).setdefault(key, run)
+    for kind, sets in kinds.items():
+        apart = differences([dict(settings_of(run.data_settings)) for run in sets.values()])
+        for (key, run), words in zip(sets.items(), apart, strict=True):
+            others = [word for word in words if word != run.file_name]
+            names.setdefault(key, " ".join([run.file_name or kind, *others]))
     taken = list(names.values())  # A file may have changed between runs.
-    return {data: name if taken.count(name) == 1 else f"{name} ({data})" for data, name in names.items()}
-
-
-def as_csv(comparison: Comparison) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(
-        ["configuration", "best", "seeds", "verdict", *(f"{c}{s}" for c in comparison.columns for s in ("", " s.e."))]
-    )
-    for row in comparison.rows:
-        numbers = [x for column in comparison.columns for x in row.estimate(column) or (math.nan, math.nan)]
-        writer.writerow(
-            [
-                spreadsheet_text(row.name),
-                row.best,
-                len(row.runs),
-                spreadsheet_text(row.verdict),
-                *("" if math.isnan(x) else x for x in numbers),
-            ]
-        )
-    return text.getvalue()
-
-
-def as_markdown(comparison: Comparison) -> str:
-    header, *body = [[re.sub(r"([\\|<>\[\]*_`&])", r"\\\1", cell) for cell in row] for row in comparison.cells()]
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *body])
-
-
-_LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "±": r"$\pm$",
-    "–": "--",
-}
-
-
-def as_latex(comparison: Comparison) -> str:
-    header, *body = [
-        " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in comparison.cells()
-    ]
-    layout = "lrl" + "r" * len(comparison.columns)
-    return "\n".join([rf"\begin{{tabular}}{{{layout}}}", header, r"\hline", *body, r"\end{tabular}", ""])
-
-
-FORMATS = {".csv": as_csv, ".md": as_markdown, ".tex": as_latex}
+    return {run: names[key] + f" ({key[:8]})" * (taken.count(names[key]) > 1) for run, key in keys.items()}

@@ -1,83 +1,93 @@
 """The report as one HTML page, with its pictures and downloads inside it."""
 
 import base64
-import io
+from collections import Counter
 from collections.abc import Iterator
-from html import escape
+from contextlib import contextmanager
+from dataclasses import dataclass
 
+import jinja2
 import matplotlib
-from matplotlib.figure import Figure
 
+from sgmcmc.data.downloads import offline
 from sgmcmc.errors import SgmcmcError
-from sgmcmc.report import chain_pictures, prediction_pictures
-from sgmcmc.report.comparison import FORMATS, Comparison
+from sgmcmc.report import chain_pictures, findings, panels, prediction_pictures
+from sgmcmc.report.coefficients import Forest
+from sgmcmc.report.comparison import Comparison, Row
+from sgmcmc.report.exports import FORMATS
+from sgmcmc.report.panels import Picture
+from sgmcmc.report.runs import PASSED, StoredRun
 
-STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em; color: #222 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
-th, td { font-size: 13px; padding: .25em .45em; border-bottom: 1px solid #ddd; text-align: right }
-td:not(:nth-child(3)) { white-space: nowrap }
-:is(th, td):is(:first-child, :nth-child(3)) { text-align: left }
-img { max-width: 100% } .warning { color: #b00020 } .note { color: #666 }
-"""
+
+@dataclass
+class Estimates:
+    name: str
+    run: StoredRun
+    forest: Forest
+    traces: Picture | None
+
+
+class Section:
+    """What the page shows of one data set. Pictures are of the first finished seed of each method's best row."""
+
+    def __init__(self, name: str, rows: list[Row]) -> None:
+        self.name, self.fitted, self.winner = name, findings.fitted(rows), findings.winner(rows)
+        self.best = rows[0] if rows[0].ranked and rows[1:] else None
+        runs = [run for row in rows for run in row.runs]
+        self.notes = list(dict.fromkeys(note for run in runs for note in run.schema.get("notes", [])))
+        self.several_seeds = any(row.finished[1:] for row in rows)
+        self.left_out: dict[str, None] = {}
+        self.estimates: list[Estimates] = []
+        self.pictures = list(chain_pictures.against_temperature(rows))
+        # A configuration that went wrong is shown too, since its pictures say how.
+        pictured = [row for row in rows if row.finished and (row.unreliable or not row.beaten)]
+        shown = {row.name.removesuffix(f" on {name}"): row.finished[0] for row in pictured}
+        colours = {name: panels.colour(place) for place, name in enumerate(shown)}
+        readable, models = {}, {}
+        for name, run in shown.items():
+            with self._or_say_why():
+                if run.summary.get("parameters"):
+                    traces = chain_pictures.parameters(run) if run.summary["samples"] > 8 else None
+                    self.estimates.append(Estimates(name, run, Forest(run), traces))
+                readable[name] = run
+                if "test/nll" in run.summary["metrics"] and run.config:
+                    models[name] = prediction_pictures.Predictor(run, colours[name])
+        self.estimates.sort(key=lambda each: (each.run.verdict != PASSED, not each.traces))  # The first is unfolded.
+        for of_chains in [chain_pictures.temperatures, chain_pictures.step_sizes] if readable else []:
+            with self._or_say_why():
+                self.pictures += of_chains(readable, colours)
+        for of_predictions in prediction_pictures.PICTURES if models else []:
+            with self._or_say_why():
+                self.pictures += of_predictions(models)
+
+    @contextmanager
+    def _or_say_why(self) -> Iterator[None]:
+        try:
+            yield
+        except SgmcmcError as error:
+            self.left_out[str(error)] = None
 
 
 def render(comparison: Comparison) -> str:
-    header, *rows = comparison.cells()
-    table = "".join(
-        f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in row)}</tr>"
-        for tag, row in [("th", header), *(("td", row) for row in rows)]
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    downloads = [
-        f'<a download="table{suffix}" href="{_inline("text/plain", write(comparison).encode())}">{name}</a>'
-        for name, (suffix, write) in zip(["CSV", "Markdown", "LaTeX"], FORMATS.items(), strict=True)
-    ]
-    with matplotlib.rc_context({"text.parse_math": False, "axes.formatter.use_mathtext": False}):  # A $ stays a $.
-        pictures = list(_pictures(comparison))
-    return "\n".join(
-        [
-            f'<!doctype html><html lang="en"><meta charset="utf-8"><title>sgmcmc report</title><style>{STYLE}</style>',
-            "<h1>Verdict</h1>",
-            *_verdict(comparison),
-            f"<table>{table}</table>",
-            '<p class="note">Mean ± standard error over seeds, on the test set unless named otherwise. '
-            f"* is a method's best configuration on validation. Save as {', '.join(downloads)}.</p>",
-            *pictures,
-            "</html>",
-        ]
-    )
+    pages.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    pages.filters["mood"] = _mood
+    with offline(), matplotlib.rc_context(panels.STYLE):
+        return pages.get_template("page.html").render(
+            sections=[Section(name, rows) for name, rows in comparison.by_data().items()],
+            comparison=comparison,
+            tally=Counter(run.verdict.partition(":")[0] for row in comparison.rows for run in row.runs),
+            judgements=findings.judgements(comparison),
+            downloads={suffix: write(comparison).encode() for suffix, write in FORMATS.items()},
+        )
 
 
-def _verdict(comparison: Comparison) -> Iterator[str]:
-    scored = [row for row in comparison.rows if row.estimate("validation NLL")]
-    if scored[1:] and comparison.same_data:
-        best = min(scored, key=lambda row: row.estimate("validation NLL") or ())
-        yield f"<p><b>{escape(best.name)}</b> has the lowest validation NLL, {best.cell('validation NLL')}.</p>"
-    runs = [(row, run) for row in comparison.rows for run in row.runs]
-    for row, run in runs:
-        if run.summary.get("warnings"):
-            text = f"{row.name}, seed {run.config['seed']}: {' '.join(run.summary['warnings'])}"
-            yield f'<p class="warning">{escape(text)}</p>'
-    if not any(run.summary.get("warnings") for _, run in runs):
-        yield "<p>No run raised a warning.</p>"
-
-
-def _pictures(comparison: Comparison) -> Iterator[str]:
-    """Of the first seed of each method's best configuration."""
-    shown = {row.name: row.runs[0] for row in comparison.rows if row.best and row.complete}
-    for source in (chain_pictures.pictures(comparison, shown), prediction_pictures.pictures(shown)):
-        try:
-            for title, picture in source:
-                yield f"<h2>{escape(title)}</h2>{_image(picture, title)}"
-        except SgmcmcError as error:
-            yield f'<p class="note">Some pictures are left out: {escape(str(error))}</p>'
-
-
-def _image(figure: Figure, title: str) -> str:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=100)
-    return f'<img alt="{escape(title)}" src="{_inline("image/png", png.getvalue())}">'
-
-
-def _inline(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+def _mood(verdict: str) -> str:
+    bad = any(word in verdict for word in ("unreliable", "diverged", "refused", "failed", "unreadable"))
+    return "bad" if bad else "good" if verdict == PASSED else "unsure"

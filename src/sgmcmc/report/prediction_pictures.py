@@ -1,125 +1,123 @@
 """Pictures of the runs' predictions on test data, which need their models and data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc
 from torchvision.transforms.functional import rotate
 
 from sgmcmc.data.images import MNIST, FashionMNIST
-from sgmcmc.data.tensors import Split, TensorData
-from sgmcmc.model.likelihoods import Categorical
-from sgmcmc.report.runs import StoredRun, canvas
+from sgmcmc.data.tensors import Split
+from sgmcmc.errors import DataError
+from sgmcmc.report.panels import GREY, Panel, Picture
+from sgmcmc.report.runs import StoredRun
 
 ROWS, SAMPLES = 2000, 32  # Bounds on the work for each picture.
 SHIFTS: dict[str, list[float]] = {
     "rotation, degrees": [0, 15, 30, 45, 60],
     "noise sd, of the pixel range": [0, 0.1, 0.2, 0.3, 0.5],
 }
+_BOUNDS = f"From up to {ROWS:,} test data and {SAMPLES} samples."
 
 
-class _Predictor:
-    def __init__(self, run: StoredRun, module: Any, data: TensorData) -> None:
-        self.run, self.module, self.data = run, module, data
-        whole = data.splits["test"]
-        self.test = Split(whole.inputs[:ROWS], whole.targets[:ROWS])
+class Predictor:
+    """A run's model and data. The data must be those that it was fitted to."""
+
+    def __init__(self, run: StoredRun, colour: str) -> None:
+        self.run, self.colour = run, colour
+        self.module, self.data = run.load(run.directory)
+        splits = getattr(self.data, "splits", None)
+        if splits is None:
+            raise DataError("Predictions are pictured only for the bundled kinds of data.")
+        stored = run.schema.get("checksums", {"train": run.target.get("data")})
+        changed = any(known and known != splits[name].fingerprint() for name, known in stored.items() if name in splits)
+        if changed or "test" not in splits:
+            raise DataError(f"{run.file_name or 'The data set'} has changed since the run: its rows are not the same.")
+        self.test = Split(splits["test"].inputs[:ROWS], splits["test"].targets[:ROWS])
         self.thinned = run.posterior.thinned(max(SAMPLES, run.posterior.num_chains))
 
     def __call__(self, inputs: Tensor) -> Any:
         return self.thinned.predict(self.module, inputs)
 
 
-def pictures(runs: dict[str, StoredRun]) -> Iterator[tuple[str, Figure]]:
-    loaded = {
-        name: (run, *run.load(run.directory)) for name, run in runs.items() if "test/nll" in run.summary["metrics"]
-    }
-    models = {name: _Predictor(*parts) for name, parts in loaded.items()}
-    classifiers = {name: model for name, model in models.items() if isinstance(model.module.likelihood, Categorical)}
-    viewers = {name: model for name, model in classifiers.items() if "image" in model.data.schema}
-    if models:
-        yield "NLL against the number of samples", _learning_curves(models)
-    if lines := {
-        n: m for n, m in models.items() if n not in classifiers and len(m.data.schema.get("features", "")) == 1
-    }:
-        yield "Predictive mean and 90 % band", _bands(lines)
-    if classifiers:
-        yield "Reliability", _reliability(classifiers)
-    if viewers:
-        name = min(viewers, key=lambda name: viewers[name].run.summary["metrics"].get("val/nll", 0))
-        yield f"The most uncertain test images: {name}", _uncertain_images(viewers[name])
-        yield "Under shift", _shifts(viewers)
-    if digits := {name: model for name, model in viewers.items() if isinstance(model.data, MNIST)}:
-        yield "Telling Fashion-MNIST from digits by predictive entropy", _out_of_distribution(digits)
+Models = dict[str, Predictor]  # All of one data set.
 
 
-def _learning_curves(models: dict[str, _Predictor]) -> Figure:
-    figure, axes = canvas(width=8)
-    for name, model in models.items():
+def _lines(models: Models) -> dict[str, tuple[str, str]]:
+    return {name: (model.colour, "line") for name, model in models.items()}
+
+
+def learning_curves(models: Models) -> Iterator[Picture]:
+    panel = Panel("samples averaged", "test NLL")
+    for model in models.values():
         module, batch = model.module, (model.test.inputs, model.test.targets)
         posterior = model.run.posterior.thinned(max(256, model.run.posterior.num_chains))
         groups = posterior.evaluate(module, [batch], lambda batch, m=module: m.likelihood.nll(m(batch[0]), batch[1]))  # type: ignore[misc]
         nll = torch.cat([results[0] for _, results in groups])
         counts = torch.arange(1, len(nll) + 1)
-        axes.plot(counts, counts.log() - (-nll).logcumsumexp(0).mean(1), "o-", ms=3 if len(nll) < 30 else 0, label=name)
-    axes.set(xlabel="samples", ylabel=f"NLL, on up to {ROWS:,} test data", xscale="log")
-    axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
-    figure.legend(loc="outside right upper")
-    return figure
+        averages = counts.log() - (-nll).logcumsumexp(0).mean(1)
+        panel.axes.plot(counts, averages, "o-", lw=1.2, ms=3 if len(nll) < 30 else 0, color=model.colour)
+    panel.logarithmic("x")
+    yield Picture("NLL against the number of samples", f"On up to {ROWS:,} test data.", [panel], _lines(models))
 
 
-def _bands(models: dict[str, _Predictor]) -> Figure:
-    figure, axes = canvas(width=8)
+def bands(models: Models) -> Iterator[Picture]:
+    picture = Picture("Predictive mean and 90 % band", "", legend={"training rows": ("#000000", "dots")})
     for name, model in models.items():
-        train, schema = model.data.splits["train"], model.data.schema
+        train, schema = model.data.splits["train"], model.run.schema
+        if "classes" in schema or len(schema.get("features", "")) != 1:
+            continue
         low, high = train.inputs.min().item(), train.inputs.max().item()
         grid = torch.linspace(1.25 * low - 0.25 * high, 1.25 * high - 0.25 * low, 100, dtype=torch.float64)
         found: Any = model.run.posterior.predict(model.module, grid[:, None])
         scale, mean = schema["scales"][0], schema["means"][0]
-        (line,) = axes.plot(grid * scale + mean, found.mean, label=name)
-        axes.fill_between(
-            grid * scale + mean, found.quantiles[0.05], found.quantiles[0.95], color=line.get_color(), alpha=0.15
-        )
-        axes.plot(train.inputs[:ROWS] * scale + mean, train.targets[:ROWS], "k.", ms=3)
-    axes.set(xlabel=schema["features"][0], ylabel=schema.get("target", "y"))
-    figure.legend(loc="outside right upper")
-    return figure
+        picture.panels.append(panel := Panel(schema["features"][0], schema.get("target", "y"), name))
+        panel.axes.plot(train.inputs[:ROWS] * scale + mean, train.targets[:ROWS], "k.", ms=2)
+        panel.axes.plot(grid * scale + mean, found.mean, color=model.colour)
+        edges = found.quantiles[0.05], found.quantiles[0.95]
+        panel.axes.fill_between(grid * scale + mean, *edges, color=model.colour, alpha=0.2, lw=0)
+    picture.legend |= {"the mean": (GREY, "line"), "where 90 % of new rows should fall": ("#cccccc", "band")}
+    yield from [picture] * bool(picture.panels)
 
 
-def _reliability(models: dict[str, _Predictor]) -> Figure:
-    figure, axes = canvas(width=7, height=4)
-    for name, model in models.items():
+def reliability(models: Models) -> Iterator[Picture]:
+    if not (models := {name: model for name, model in models.items() if "classes" in model.run.schema}):
+        return
+    panel = Panel("confidence, in tenths of the data", "accuracy")
+    for model in models.values():
         confidence, guess = model(model.test.inputs).probabilities.max(1)
-        groups = confidence.argsort().tensor_split(10)
+        groups = confidence.argsort().tensor_split(min(10, len(guess)))
         right = (guess == model.test.targets).double()
-        axes.plot(
-            *([values[group].mean() for group in groups] for values in (confidence, right)), "o-", ms=3, label=name
-        )
-    axes.axline((1, 1), slope=1, color="0.6", lw=0.8)
-    axes.set(xlabel="confidence, in tenths of the data", ylabel="accuracy")
-    figure.legend(loc="outside right upper")
-    return figure
+        means = ([values[group].mean() for group in groups] for values in (confidence, right))
+        panel.axes.plot(*means, "o-", ms=3, color=model.colour)
+    panel.axes.axline((1, 1), slope=1, color=GREY, lw=0.8, ls="--")
+    yield Picture("Reliability", _BOUNDS, [panel], _lines(models) | {"perfect calibration": (GREY, "dashes")})
 
 
-def _uncertain_images(model: _Predictor) -> Figure:
-    figure, axes = canvas(1, 10, 1.15, 1.6)
-    found, classes = model(model.test.inputs), model.data.schema["classes"]
-    for panel in axes:
-        panel.set_axis_off()
-    for panel, row in zip(axes, found.total.argsort(descending=True).tolist(), strict=False):
-        panel.imshow(model.test.inputs[row].permute(1, 2, 0), cmap="gray")
+def uncertain_images(models: Models) -> Iterator[Picture]:
+    name, model = next(iter(models.items()))
+    if "image" not in model.run.schema:
+        return
+    found, classes, panels = model(model.test.inputs), model.run.schema["classes"], []
+    for row in found.total.argsort(descending=True)[:10].tolist():
         chance, guess = found.probabilities[row].max(0)
-        panel.set_title(f"is {classes[model.test.targets[row]]}\n{classes[guess]}: {chance:.0%}", fontsize=8)
-    return figure
+        title = f"is {classes[model.test.targets[row]]}"
+        panels.append(panel := Panel(f"{classes[guess]}: {chance:.0%}", title=title, size=(1, 1)))
+        panel.axes.imshow(model.test.inputs[row].permute(1, 2, 0), cmap="gray")
+        panel.axes.set_axis_off()
+    yield Picture("The most uncertain test images", f"Under each is the best guess of {name}.", panels)
 
 
-def _shifts(models: dict[str, _Predictor]) -> Figure:
-    figure, axes = canvas(2, 3, 3.6, 2.6)
-    for panels, (shift, strengths) in zip(axes, SHIFTS.items(), strict=True):
-        for name, model in models.items():
+def shifts(models: Models) -> Iterator[Picture]:
+    if not (models := {name: model for name, model in models.items() if "image" in model.run.schema}):
+        return
+    picture = Picture("Under shift", f"From 500 test images and {SAMPLES} samples.", legend=_lines(models))
+    for shift, strengths in SHIFTS.items():
+        panels = [Panel(shift, title) for title in ("accuracy", "NLL", "predictive entropy")]
+        for model in models.values():
             images, labels = model.test.inputs[:500] / 255, model.test.targets[:500]
             noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
             rotates = shift.startswith("rotation")
@@ -129,22 +127,35 @@ def _shifts(models: dict[str, _Predictor]) -> Figure:
             probabilities, repeated = found.probabilities, labels.repeat(len(strengths))
             nll = -probabilities.gather(1, repeated[:, None]).clamp_min(1e-30).log()
             for panel, values in zip(panels, [probabilities.argmax(1) == repeated, nll, found.total], strict=True):
-                panel.plot(strengths, values.double().view(len(strengths), -1).mean(1), "o-", ms=3, label=name)
-        for panel, title in zip(panels, ["accuracy", "NLL", "predictive entropy"], strict=True):
-            panel.set(xlabel=shift, ylabel=title)
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right upper")
-    return figure
+                means = values.double().view(len(strengths), -1).mean(1)
+                panel.axes.plot(strengths, means, "o-", ms=3, color=model.colour)
+        picture.panels += panels
+    yield picture
 
 
-def _out_of_distribution(models: dict[str, _Predictor]) -> Figure:
-    first: Any = next(iter(models.values()))
-    clothes = FashionMNIST(first.data.root).test_images()[:ROWS]
+def out_of_distribution(models: Models) -> Iterator[Picture]:
+    first = next(iter(models.values()))
+    if not isinstance(first.data, MNIST):
+        return
+    clothes = FashionMNIST(str(first.data.root)).test_images()[:ROWS]
     is_clothes = torch.cat([torch.zeros(len(first.test)), torch.ones(len(clothes))]).long()
-    areas = {
-        name: binary_auroc(model(torch.cat([model.test.inputs, clothes])).total / np.log(10), is_clothes).item()
-        for name, model in models.items()
-    }
-    figure, axes = canvas(width=8, height=1 + 0.35 * len(areas))
-    axes.bar_label(axes.barh(list(areas), list(areas.values())), fmt="%.3f", padding=3)
-    axes.set(xlabel="AUROC", xlim=(0, 1.08))
-    return figure
+    areas = [
+        binary_auroc(model(torch.cat([model.test.inputs, clothes])).total / np.log(10), is_clothes).item()
+        for model in models.values()
+    ]
+    panel = Panel("AUROC", size=(3.4, 0.6 + 0.25 * len(areas)))
+    bars = panel.axes.barh(-np.arange(len(areas)), areas, color=[model.colour for model in models.values()])
+    panel.axes.bar_label(bars, fmt="%.3f", padding=3)
+    panel.axes.set(xlim=(0, 1.18), xticks=[0, 0.5, 1], yticks=[])
+    legend = {name: (model.colour, "band") for name, model in models.items()}
+    yield Picture("Telling Fashion-MNIST from digits by predictive entropy", _BOUNDS, [panel], legend)
+
+
+PICTURES: list[Callable[[Models], Iterator[Picture]]] = [
+    learning_curves,
+    bands,
+    reliability,
+    uncertain_images,
+    shifts,
+    out_of_distribution,
+]

@@ -1,4 +1,4 @@
-"""Tables for the terminal. Users' text in them stays text."""
+"""Numbers as text, and tables for the terminal. Users' text in them stays text."""
 
 import math
 import re
@@ -29,6 +29,24 @@ def number(value: object) -> str:
     if isinstance(value, float):
         return "–" if math.isnan(value) else f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:#.4g}"
     return "–" if value is None else str(value)
+
+
+def rounded(value: float, error: float) -> str:
+    """To the second digit of its `error`, and to six digits at most."""
+    size = max(abs(value), error)
+    if not (error > 0 and 1e-6 < size < 1e12):
+        return number(value)
+    decimals = min(1 - math.floor(math.log10(error)), 5 - math.floor(math.log10(size)))
+    return f"{round(value, decimals) + 0:,.{max(decimals, 0)}f}"
+
+
+def with_error(mean: float, error: float) -> str:
+    """An error below the mean's sixth digit is left out."""
+    return f"{rounded(mean, error)} ± {rounded(error, error)}" if error > abs(mean) / 1e5 else number(mean)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def spreadsheet_text(value: object) -> object:

@@ -15,7 +15,8 @@ _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY, _YEAR, _GAP = r"\d\d?(?:st|nd|rd|th|\.)?", r"(?:\d{4}|\d\d)", "[-/ ,]+"
 _SPELLINGS = [
     r"\d{4}[-/.年]\d\d?[-/.月]\d\d?日?",
-    rf"\d\d?[-/.]\d\d?[-/.]{_YEAR}",
+    rf"\d\d?[-/]\d\d?[-/]{_YEAR}",
+    r"\d\d?\.\d\d?\.\d{4}|\d\d\.\d\d\.\d\d",  # 1.2.10 is a version.
     rf"{_DAY}[-/ ]?{_MONTH}[-/ ,]*{_YEAR}",
     rf"{_MONTH}{_GAP}{_DAY}{_GAP}{_YEAR}",
     rf"\d{{4}}{_GAP}{_MONTH}{_GAP}{_DAY}",
@@ -27,6 +28,12 @@ _MOMENT = re.compile(rf"(?i)(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?({'|'.j
 IS_DATE = matches(_MOMENT.pattern)
 _YEAR_LAST = re.compile(r"(?:[A-Za-z]+,? )?(\d\d?)([-/.])(\d\d?)[-/.]")
 _CLEAR_FORMATS = ["%Y %m %d", "%Y %b %d", "%Y %m", "%b %Y", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y"]
+
+
+def holds_dates(column: Column) -> bool:
+    """2011-12 is a month, unless 2012-13 shows that it is a season."""
+    seasons = f"{matches('[0-9]{4}[-/][0-9]{2}')} AND NOT {IS_DATE}"
+    return 2 * column.count(IS_DATE) > column.count(PRESENT) and not column.first(seasons)
 
 
 def shown_order(column: Column) -> bool | None:

@@ -52,15 +52,16 @@ class Survey:
                 return {}
             self.note("Read as text, for their leading zeros", column.name)
             return None
-        present = column.count(PRESENT)
-        if 2 * column.count(dates.IS_DATE) > present:
+        if dates.holds_dates(column):
             self.note("Dates, read as days since 1970", column.name)
             return {"day_first": dates.shown_order(column) if self.day_first is None else self.day_first}
-        plain, amounts = column.count(IS_NUMBER), column.count(IS_AMOUNT)
-        if 2 * amounts < present:
-            return None
+        present, plain, amounts = map(column.count, [PRESENT, IS_NUMBER, IS_AMOUNT])
+        if 2 * amounts < present:  # Text, unless it is one word that stands for most of a measurement's values.
+            words = column.count(f"{PRESENT} AND NOT {IS_NUMBER}", "DISTINCT cell") if plain > FEW else None
+            return {} if words == 1 and column.count(IS_NUMBER, "DISTINCT cell") > FEW else None
         different, units = column.count(PRESENT, "DISTINCT cell"), column.count(IS_AMOUNT, f"DISTINCT {UNIT}")
-        if amounts == present and not plain and (units == 1 or (units <= 3 and different > FEW)):
+        all_have_one = amounts == present and not column.first(f"{IS_AMOUNT} AND {UNIT} = ''")
+        if all_have_one and (units == 1 or (units <= 3 and different > FEW)):
             unit = column.values(UNIT)[column.values(IS_AMOUNT)][0]
             self.note("Read as numbers, without their unit", f"{column.name} ({unit})")
             return {"unit": unit}
@@ -159,5 +160,6 @@ def _is_code(column: Column, odd: int, present: int, different: int) -> bool:
     """Whether the cells that are no number belong there, as in 1, 2, 3+ or among ticket numbers, and are no slips."""
     if different <= FEW:
         return odd >= max(3, present / 50)
-    varied = column.count(f"{PRESENT} AND NOT {IS_AMOUNT}", "DISTINCT cell") > FEW and odd > present / 10
+    lettered = f"NOT {IS_AMOUNT} AND {matches('.*[A-Za-z_/].*|.+-.+')}"
+    varied = column.count(lettered, "DISTINCT cell") > FEW and odd > present / 10
     return varied and not column.first(f"{IS_NUMBER} AND NOT {matches('[0-9]+')}")
