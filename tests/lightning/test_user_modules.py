@@ -207,7 +207,7 @@ def test_afterwards_the_module_is_ordinary(make):
 def test_the_plan_states_the_datum_and_the_prior(capsys):
     fit(Regression(Conjugate()), Conjugate().loader(), KERNEL, steps=2, verbose=True)
     plan = capsys.readouterr().out
-    assert all(text in plan for text in ["Gaussian(std=1.0", "One datum is one item", "L2 term", "weight decay"])
+    assert all(text in plan for text in ["Gaussian(std=1.0", "200 terms for each row", "weight decay"])
 
 
 @pytest.mark.parametrize(

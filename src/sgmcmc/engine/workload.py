@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Workload:
+    """`num_data` is N. It counts the loss's terms, of which each of the `rows` may have many."""
+
     num_data: int
     batch_size: int | None
     steps_per_epoch: int
@@ -12,8 +14,10 @@ class Workload:
     fingerprint: str | None = None
     augmented: bool = False
     notes: list[str] = field(default_factory=list)
+    rows: int | None = None  # By default N.
+    loss_holds_prior: bool = False  # The loss has a penalty, and no other prior may be applied.
 
     @property
     def batches(self) -> float:
         """The data's size over a step's share of it."""
-        return self.num_data / self.batch_size if self.batch_size else self.steps_per_epoch
+        return (self.rows or self.num_data) / self.batch_size if self.batch_size else self.steps_per_epoch

@@ -14,9 +14,13 @@ from sgmcmc.engine.potential import own_log_prior
 from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError
 from sgmcmc.lightning import loaders
-from sgmcmc.lightning.loss_check import check_loss
+from sgmcmc.lightning.coverage import Coverage, coverage_of, refuse_sorted
+from sgmcmc.lightning.loss.graph import Node
+from sgmcmc.lightning.loss.reading import Reading
+from sgmcmc.lightning.loss.startup import has_own_loss, inspect_loss, loader_rows
+from sgmcmc.lightning.padding import Padding
+from sgmcmc.lightning.rows import rows_of_batch
 from sgmcmc.lightning.source import Source
-from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.settings import Settings
 
@@ -42,9 +46,10 @@ class ClosureSource(Source):
         super().__init__(trainer, module, settings)
         self._reason = reason
         self._log_prior = own_log_prior(module)
-        self._checked = (
-            isinstance(module, BayesianModule) and type(module).training_step is BayesianModule.training_step
-        )
+        self._reading: Reading | None = None
+        self._padding: Padding | None = None
+        self._batch: Any = None
+        self._inspected = self._window_open = False
         self._first_batch = self._first_step = True
         self._mean_window: float | None = None
         self._rows = self._epoch_rows = self._window_rows = self._skipped = 0
@@ -52,31 +57,40 @@ class ClosureSource(Source):
 
     def workload(self) -> Workload:
         trainer, loader = self.trainer, self.trainer.train_dataloader
-        num_data, accumulate = loaders.count_data(loader, self.settings.num_data), trainer.accumulate_grad_batches
+        coverage, accumulate = coverage_of(loader), trainer.accumulate_grad_batches
+        size = self._count_rows(coverage)
         self._nominal_rows = getattr(loader, "batch_size", None)
         if isinstance(loader, Batches):
             if loader.batch_size % trainer.world_size:
                 raise SettingError(f"batch_size={loader.batch_size} must divide among {trainer.world_size} devices.")
             self._nominal_rows = loader.batch_size // trainer.world_size
-        batch_size = self._nominal_rows and min(self._nominal_rows * accumulate * trainer.world_size, num_data)
+        batch_size = self._nominal_rows and min(self._nominal_rows * accumulate * trainer.world_size, size)
         if math.isfinite(trainer.num_training_batches):
             epoch = math.ceil(trainer.num_training_batches / accumulate)
             steps = int(trainer.estimated_stepping_batches)
-            self._check_coverage(loader, epoch)
+            self._check_coverage(loader, coverage, epoch)
         else:
             if trainer.max_steps < 0 and not batch_size:
                 raise SettingError("This loader has no length and no batch_size: set the Trainer's max_steps.")
-            epoch = math.ceil(num_data / (batch_size or num_data))
+            epoch = math.ceil(size / (batch_size or size))
             steps = trainer.max_steps if trainer.max_steps > 0 else trainer.max_epochs * epoch
         notes = [f"Lightning's loop takes each step, which is slower, because {self._reason}."] if self._reason else []
-        if not self._checked:
-            notes.append(
-                "One datum is one item of the data set, and the training loss is taken as the mean of their negative "
-                "log-likelihoods: a loss per token or pixel is too hot, and an L2 term in it is a second prior."
-            )
+        if rows := loader_rows(loader, coverage, self.settings):
+            self._reading, self._inspected = inspect_loss(trainer, self.module, rows, size, self.settings), True
+            notes += [self._loss_note()] * has_own_loss(self.module)
+        if has_own_loss(self.module):
             notes.append("The module's own optimiser, with its weight decay, and its scheduler are not used.")
-        augmented = isinstance(loader, Batches) and bool(loader.split.augment)
-        return Workload(num_data, batch_size, epoch, steps, loaders.fingerprint(loader), augmented, notes)
+        return Workload(
+            self._reading.num_data if self._reading else self.settings.num_data or size,
+            batch_size,
+            epoch,
+            steps,
+            loaders.fingerprint(loader),
+            isinstance(loader, Batches) and bool(loader.split.augment),
+            notes,
+            rows=size,
+            loss_holds_prior=bool(self._reading and self._reading.rule.penalties),
+        )
 
     def attach(self, run: Run) -> None:
         self.run, self._optimizer = run, self.trainer.optimizers[0]
@@ -97,20 +111,34 @@ class ClosureSource(Source):
                 self._rows = extract_batch_size(batch)
             except Exception:  # It has no tensor, so batches count equally.
                 self._rows = 1
+        self._batch = batch
         if not self._first_batch:
             return None
         self._first_batch, self._unit = False, self._nominal_rows or self._rows
-        return None if self._checked else check_loss(self.trainer, self.module, batch, self._rows)
+        if self._inspected:
+            return None
+        rows = rows_of_batch(batch, self._rows)
+        self._reading = inspect_loss(self.trainer, self.module, rows, self.run.workload.num_data, self.settings)
+        if self._reading and self._reading.rule.penalties:
+            raise SettingError(
+                "The loss has a penalty, which this loader shows too late for it to become the prior. Move it to a "
+                "method log_prior() that returns −num_data × the penalty."
+            )
+        return self._loss_note() if has_own_loss(self.module) else None
 
     def before_backward(self, loss: Tensor) -> None:
-        """Lightning weighs a window's batches equally, and a short window too lightly: weigh them by size."""
-        accumulate = self.trainer.accumulate_grad_batches
-        if accumulate > 1 and self._rows != self._unit:
-            loss.register_hook(lambda gradient, factor=self._rows / self._unit: gradient * factor)
-        self._window_rows += self._rows
-        self._loss.add_(
-            loss.detach().reshape(1), alpha=self._rows * accumulate / (self._scaler.get_scale() if self._scaler else 1)
-        )
+        """Lightning weighs batches and ranks equally, and a short window too lightly: weigh them by size."""
+        accumulate, rows = self.trainer.accumulate_grad_batches, self._rows
+        factor = self._reading.rescale(self._returned(loss), loss, self._batch, max(rows, 1)) if self._reading else 1.0
+        self._batch, self._window_open = None, True
+        self._window_rows += rows
+        if rows and factor:
+            scale = self._scaler.get_scale() if self._scaler else 1
+            self._loss.add_(loss.detach().reshape(1), alpha=factor * rows * accumulate / scale)
+        if self._by_size:
+            factor *= rows / self._unit
+        if factor != 1:
+            loss.register_hook(lambda gradient: gradient * factor)
 
     def after_backward(self) -> None:
         self._versions = None if self._scaler else self._gradient_versions()
@@ -124,7 +152,7 @@ class ClosureSource(Source):
         if self.trainer.global_step - self._offset > chain.step and not chain.finished:
             # An overflow, or a training_step that returned None: the chain waits, and the plan goes on.
             self._skipped += 1
-            self._window_rows = 0
+            self._window_rows, self._window_open = 0, False
             self._loss.zero_()
             chain.end_step()
         if chain.finished and math.isinf(self.trainer.num_training_batches):
@@ -137,10 +165,28 @@ class ClosureSource(Source):
             return []
         return [f"{self._skipped} steps had no usable gradient: training_step returned None, or float16 overflowed."]
 
+    def release(self) -> None:
+        if self._padding:
+            self._padding.restore()
+
+    @property
+    def _by_size(self) -> bool:
+        return self.trainer.accumulate_grad_batches > 1 or bool(self._padding)
+
+    def _returned(self, loss: Tensor) -> Node:
+        """The graph of what training_step returned, before Lightning divided and scaled it."""
+        node: Node = loss.grad_fn
+        for _ in range(1 + bool(self._scaler and self._scaler.is_enabled())):
+            node = node.next_functions[0][0]
+        return node
+
+    def _loss_note(self) -> str:
+        return self._reading.note if self._reading else "The loss could not be tried. U is num_data × the loss."
+
     @torch.no_grad()
     def _transition(self) -> None:
         chain, rows = self.run.chain, self._window_rows
-        if not rows or chain.finished:
+        if not self._window_open or chain.finished:
             return
         if self._first_step and self._versions != self._gradient_versions():
             raise SettingError(
@@ -159,7 +205,7 @@ class ClosureSource(Source):
                 torch.cat([self._loss, self._loss.new_tensor([rows, unit])]), reduce_op="mean"
             )
             self._loss, (rows, unit) = shared[:1], shared[1:].tolist()
-        factor = accumulate * unit / rows if accumulate > 1 else 1.0
+        factor = accumulate * unit / rows if self._by_size else 1.0
         if self._mean_window and chain.temperature:
             factor *= rows / self._mean_window  # So that the data of a short last batch count no more than others.
         if factor != 1:
@@ -168,7 +214,7 @@ class ClosureSource(Source):
         chain.transition(self._loss / rows, self._gradient)
         self.run.weights.bind()  # cuDNN's RNNs move their weights.
         self._optimizer.param_groups[0]["lr"] = chain.step_size * chain.potential.num_data
-        self._window_rows = 0
+        self._window_rows, self._window_open = 0, False
         self._loss.zero_()
 
     def _add_own_prior(self) -> None:
@@ -183,18 +229,42 @@ class ClosureSource(Source):
     def _gradient_versions(self) -> list[int] | None:
         return [p.grad._version for p in self._parameters if p.grad is not None] if self._first_step else None
 
-    def _check_coverage(self, loader: Any, epoch: int) -> None:
-        if not isinstance(loader, DataLoader) or not loader.batch_size or not isinstance(loader.sampler, Sized):
+    def _count_rows(self, coverage: Coverage) -> int:
+        """In the whole training set, whatever share of it this process sees."""
+        given = self.settings.num_data
+        if coverage.reweighted and not (given or self.settings.generalised):
+            raise SettingError(
+                f"{coverage.reweighted} may reweight the data, which changes the target. Use shuffle=True in its "
+                "place, or pass Sampler(generalised=True) to say that the data are meant as it serves them."
+            )
+        if not (coverage.rows or given):
+            raise SettingError(
+                "The size of the training set cannot be read from this loader: pass Sampler(num_data=N), where N "
+                "counts what the loss is a mean over (rows, tokens or pixels)."
+            )
+        return len(coverage.rows) or given or 0
+
+    def _check_coverage(self, loader: Any, coverage: Coverage, epoch: int) -> None:
+        if not isinstance(loader, DataLoader) or not coverage.batch_size:
             return
-        limited, rows = self.trainer.num_training_batches < len(loader), len(loader.sampler)
-        dropped = loader.drop_last and rows % loader.batch_size
-        if (
-            (limited or dropped)
-            and loaders.is_unshuffled(loader)
-            and not (self.settings.num_data or self.trainer.fast_dev_run)
-        ):
+        trainer = self.trainer
+        limited = trainer.num_training_batches < len(loader)
+        sampler = getattr(loader.batch_sampler, "sampler", None) if loader.batch_size else None
+        rows = len(sampler) if isinstance(sampler, Sized) else 0
+        dropped = loader.drop_last and rows % (loader.batch_size or 1)
+        if (limited or dropped) and coverage.order and not (self.settings.num_data or trainer.fast_dev_run):
             option = "limit_train_batches" if limited else "drop_last"
             raise SettingError(f"With {option} and no shuffling, some data are never seen: pass shuffle=True.")
-        self._epoch_rows = rows
-        if not limited:
+        if coverage.order and self.settings.temperature and not trainer.fast_dev_run:
+            step_rows = coverage.batch_size * trainer.accumulate_grad_batches * trainer.world_size
+            refuse_sorted(loader, coverage.order, step_rows)
+        self._padding = Padding.remove(loader, self.module)
+        self._epoch_rows = self._padding.own_rows if self._padding else rows
+        if limited:
+            return
+        if self._padding:
+            self._mean_window = self._padding.mean_rows / epoch
+        elif rows:
             self._mean_window = (rows - dropped) / epoch
+        elif not loader.batch_size:  # A batch sampler's batches may have any size.
+            self._mean_window = coverage.batch_size * len(loader) / epoch

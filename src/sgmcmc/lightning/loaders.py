@@ -1,6 +1,5 @@
 """What can be learned from the user's loaders: N, whether the data are plain tensors, and held-out batches."""
 
-from collections.abc import Sized
 from typing import Any
 
 import torch
@@ -12,39 +11,6 @@ from sgmcmc.errors import SettingError
 
 TRAIN_SCORED = 1000  # Training data on which the train metrics are computed.
 _WHOLE_SAMPLERS = (torch_data.RandomSampler, torch_data.SequentialSampler, torch_data.DistributedSampler)
-
-
-def count_data(loader: Any, given: int | None) -> int:
-    """N: the size of the whole training set, whatever share of it this process sees."""
-    found = None
-    if isinstance(loader, Batches):
-        found = len(loader.split)
-    elif isinstance(loader, DataLoader):
-        sampler = index_sampler(loader)
-        if isinstance(sampler, torch_data.WeightedRandomSampler) and not given:
-            raise SettingError(
-                "A WeightedRandomSampler reweights the data, which changes the target. Remove it, or pass "
-                "Sampler(num_data=) to say that the reweighted data are meant."
-            )
-        if isinstance(sampler, torch_data.SubsetRandomSampler | list | range):
-            found = len(sampler)
-        elif isinstance(loader.dataset, torch_data.IterableDataset) or not isinstance(sampler, _WHOLE_SAMPLERS):
-            found = _counted_by_itself(loader, sampler)
-        elif loader.batch_sampler is not None:
-            found = len(loader.dataset)  # type: ignore[arg-type]
-    if not (given or found):
-        raise SettingError("The size of the training set cannot be read from this loader: pass Sampler(num_data=N).")
-    return given or found or 0
-
-
-def _counted_by_itself(loader: DataLoader, sampler: Any) -> int | None:
-    """A sized stream or a custom sampler counts only if it yields single data and is not one rank's share."""
-    if loader.batch_sampler is None or not isinstance(loader.dataset, Sized):
-        return None
-    size = len(loader.dataset)
-    if isinstance(loader.dataset, torch_data.IterableDataset):
-        return None if torch.distributed.is_initialized() else size
-    return size if isinstance(sampler, Sized) and len(sampler) == size else None
 
 
 def index_sampler(loader: DataLoader) -> Any:

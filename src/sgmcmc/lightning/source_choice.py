@@ -4,11 +4,14 @@ from typing import Any
 
 import torch
 
+from sgmcmc.data.tensors import Batches, Split
 from sgmcmc.errors import SettingError
 from sgmcmc.flavours import is_a, overrides
 from sgmcmc.lightning import loaders
 from sgmcmc.lightning.closure import ClosureSource
+from sgmcmc.lightning.loss.startup import inspect_loss
 from sgmcmc.lightning.resident import ResidentSource
+from sgmcmc.lightning.rows import rows_of
 from sgmcmc.lightning.source import Source
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.priors import GaussianGamma
@@ -67,7 +70,18 @@ def _obstacle(trainer: Any, module: Any, settings: Settings, loader: Any) -> str
         "num_data is not the size of the data": settings.num_data not in (None, len(split)),
         "the data do not fit on the device": too_large,
     }
-    return next((reason for reason, found in obstacles.items() if found), None)
+    reason = next((reason for reason, found in obstacles.items() if found), None)
+    return reason or _loss_obstacle(trainer, module, settings, split, loader.batch_size)
+
+
+def _loss_obstacle(trainer: Any, module: Any, settings: Settings, split: Split, batch_size: int) -> str | None:
+    """Resident data take the loss for a mean over rows, as it is unless a subclass has changed it."""
+    rows = rows_of(Batches(split, batch_size, seed=0), range(len(split)), batch_size)
+    assert rows
+    reading = inspect_loss(trainer, module, rows, len(split), settings)
+    if reading and (reading.faults or not reading.unscaled or reading.num_data != len(split)):
+        return "its loss is not a plain mean over rows"
+    return None
 
 
 def _works_with_blocks(callback: Any) -> bool:

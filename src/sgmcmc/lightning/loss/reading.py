@@ -1,0 +1,222 @@
+"""N, and the factors that make each batch's gradient an unbiased one of all the likelihood terms."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from sgmcmc.errors import SettingError
+from sgmcmc.lightning.loss.graph import Node, Part, kind, parts_of
+from sgmcmc.lightning.loss.origins import Origins
+from sgmcmc.lightning.loss.rule import CONTRASTIVE, PENALTY, WEIGHTS, Rule, find_rule
+from sgmcmc.lightning.loss.trial import Trial, seeded
+from sgmcmc.lightning.rows import Rows, rows_of_batch
+from sgmcmc.sampling.settings import Settings
+
+SURVEY_WORK = 2**33  # Parameters × numbers in the rows from which N is estimated.
+ATTEMPTS = 32  # To meet again a branch that training_step takes at random.
+
+
+class Reading:
+    """What a few trial steps show of a loss. `size` is the number of rows in the training set."""
+
+    def __init__(self, trial: Trial, rows: Rows, size: int, settings: Settings) -> None:
+        self.trial, self.size, self.settings = trial, size, settings
+        self.faults: list[str] = []
+        self._rules: dict[tuple, Rule] = {}
+        batches = [rows.indices[at : at + rows.batch_size] for at in range(0, len(rows.indices), rows.batch_size)]
+        traced = (self._trace(rows, batch, seed) for seed, batch in enumerate(batches[:ATTEMPTS]))
+        first = next((found for found in traced if found and (found[1].heads or found[1].faults)), None)
+        if first is None:
+            raise ValueError("it returned no loss with a gradient and a term")
+        parts, self.rule, count = first
+        self._check_growth(rows, self.rule)
+        self._refuse_faults(self.rule.faults)
+        seen = [(_sizes(parts, self.rule), count)]
+        if not settings.num_data:
+            seen = self._survey(rows) or seen
+        counted = sum(count for _, count in seen)
+        self.terms, divisor, written, self._mean_denominator = (
+            sum(sizes[which] for sizes, _ in seen) / counted for which in range(4)
+        )
+        self.steady = all(math.isclose(sizes[1] / count, divisor, rel_tol=1e-6) for sizes, count in seen)
+        self._per_row = (1 if CONTRASTIVE in self.faults else written if self.as_written else divisor) or 1
+        self.num_data = settings.num_data or max(1, round(size * self._per_row))
+        self.unscaled = bool(settings.num_data) or (
+            self.steady and all(_is_one(factor) for factor in self.factors(parts, self.rule, count))
+        )
+
+    @property
+    def as_written(self) -> bool:
+        """Whether the loss is no likelihood, so that its terms keep the weights that they have."""
+        return bool(set(self.faults) - {PENALTY})
+
+    @property
+    def note(self) -> str:
+        terms = f"{self.terms:,.4g} term{'s' * (self.terms != 1)}"
+        found = f"The loss has {'' if self.steady else 'on average '}{terms} for each row"
+        if (copies := max((head.copies for head in self.rule.heads), default=1)) > 1 and not self.as_written:
+            found += f" ({copies} copies of a target count once)"
+        if self.settings.num_data:
+            found += ". U is the given num_data × the loss"
+        elif self.as_written:
+            found += f", in {self.size:,} rows. U is N × the loss"
+        else:
+            found += f", in {self.size:,} rows. Each term counts once"
+        if self.faults:
+            found += f". This posterior is a generalised one: the loss {' and '.join(self.faults)}"
+        return f"{found}{', which is the prior' * (self.faults[-1:] == [PENALTY])}."
+
+    def rescale(self, root: Node, loss: Tensor, batch: Any, count: int) -> float:
+        """Hook the graph of a batch of `count` rows. Returns the factor that the caller must put on the whole loss."""
+        if self.settings.num_data:
+            return 1.0
+        parts = parts_of(root, loss.device)
+        if any(kind(part.node) == "CompiledFunction" for part in parts) and _signature(parts) not in self._rules:
+            if not self.steady or len(self.rule.heads) > 1 or self.rule.penalties:
+                raise SettingError(
+                    "torch.compile hides how many terms each batch's loss has. Compile the network alone, and "
+                    "compute the loss outside it."
+                )
+            return self.size * self._per_row / self.num_data
+        rule = self._rule_for(parts, rows_of_batch(batch, count), list(range(count)), range(ATTEMPTS))
+        if any(parts[index].uneven for head in rule.heads for index in head.shares):
+            self._refuse_faults([WEIGHTS])
+        return apply_factors(parts, self.factors(parts, rule, count))
+
+    def factors(self, parts: list[Part], rule: Rule, count: int) -> list[float]:
+        """With these, N × the loss is the batch's negative log-likelihood × the number of such batches."""
+        if CONTRASTIVE in self.faults or not self._mean_denominator:
+            return [1.0] * len(parts)
+        if self.as_written:  # But divided by the whole data's count or total weight, and not by this batch's.
+            divisors = [_denominator(parts, rule) * self._per_row / self._mean_denominator]
+        else:
+            divisors = [head.divisor(parts) for head in rule.heads] or [0.0]
+        scale = self.size / (count * self.num_data)
+        factors = [max(divisors) * scale] * len(parts)
+        if len(divisors) > 1:
+            for head, divisor in zip(rule.heads, divisors, strict=True):
+                for index in head.shares:
+                    factors[index] = divisor * scale
+        for index in rule.penalties:
+            factors[index] = 1.0
+        return factors
+
+    def known_rule(self, parts: list[Part]) -> Rule | None:
+        return self._rules.get(_signature(parts))
+
+    def _trace(self, rows: Rows, indices: list[int], seed: int) -> tuple[list[Part], Rule, int] | None:
+        origins = Origins(self.trial.trainer.strategy.root_device)
+        loss = self.trial.loss(rows, indices, seed, origins)
+        if loss is None:
+            return None
+        parts = parts_of(loss.grad_fn, loss.device)
+        rule = find_rule(parts, origins, len(indices))
+        if all(part.count for part in parts):  # A part with no term shows too little.
+            self._rules[_signature(parts)] = rule
+        return parts, rule, len(indices)
+
+    def _rule_for(self, parts: list[Part], rows: Rows, indices: list[int], seeds: range) -> Rule:
+        signature = _signature(parts)
+        if signature in self._rules:
+            return self._rules[signature]
+        for seed in seeds:
+            found = self._trace(rows, indices, seed)
+            if found and _signature(found[0]) == signature:
+                self._refuse_faults(found[1].faults)
+                return found[1]
+        raise SettingError(
+            "training_step computes its loss in a way that a trial of it does not repeat, so its terms cannot be "
+            "counted. Return the mean of the terms, and pass their number as Sampler(num_data=)."
+        )
+
+    def _survey(self, rows: Rows) -> list[tuple[tuple[float, ...], int]]:
+        """The same rows whatever the seed, the batch size or the machine, so that runs agree on N."""
+        with seeded(0):
+            numbers = sum(math.prod(getattr(leaf, "shape", ())) for leaf in tree_leaves(rows.load(rows.indices[:1])))
+        work = max(1, numbers * sum(parameter.numel() for parameter in self.trial.module.parameters()))
+        indices, seen = rows.indices[: max(8, SURVEY_WORK // work)], []
+        for seed, start in enumerate(range(0, len(indices), rows.batch_size)):
+            batch = indices[start : start + rows.batch_size]
+            if (parts := self._parts(rows, batch, seed)) is not None:
+                seen.append((_sizes(parts, self._rule_for(parts, rows, batch, range(seed, seed + 1))), len(batch)))
+        return seen if any(sizes[0] for sizes, _ in seen) else []
+
+    def _parts(self, rows: Rows, indices: list[int], seed: int) -> list[Part] | None:
+        try:
+            loss = self.trial.loss(rows, indices, seed)
+        except Exception:
+            if len(indices) == rows.batch_size and not rows.transferred:
+                raise
+            return None  # The module takes batches of one size only.
+        return None if loss is None else parts_of(loss.grad_fn, loss.device)
+
+    def _check_growth(self, rows: Rows, rule: Rule) -> None:
+        """Repeating a batch doubles its terms and halves their weights."""
+        few = rows.indices[: max(2, min(rows.batch_size // 2, 4))]
+        once, twice = self._parts(rows, few, 0), self._parts(rows, few * 2, 0)
+        if not once or not twice or _signature(once) != _signature(twice) or self.known_rule(once) != rule:
+            return
+        for index in rule.spans:
+            before, after = once[index], twice[index]
+            if after.shape.numel() > 3 * before.shape.numel() > 0:
+                rule.faults = [CONTRASTIVE]
+            elif index in rule.undivided and after.count > before.count > 0 and before.weight == after.weight:
+                raise SettingError(
+                    "The training loss is summed over the batch, so lr would depend on the batch's size. "
+                    "Return the mean over the batch (reduction='mean')."
+                )
+
+    def _refuse_faults(self, faults: list[str]) -> None:
+        if not faults or self.settings.generalised:
+            self.faults = sorted({*self.faults, *faults}, key=lambda fault: (fault == PENALTY, fault))
+            return
+        cure = "Return the mean of the negative log-likelihoods alone"
+        if PENALTY in faults:
+            cure += ": for a penalty c·‖w‖², pass prior=Gaussian(std=(2 * c * N) ** -0.5)"
+        raise SettingError(
+            f"The training loss {' and '.join(faults)}, so it is no negative log-likelihood and would change the "
+            f"posterior. {cure}. Or pass Sampler(generalised=True) to sample the loss as it is"
+            f"{', with the penalty as the only prior' * (PENALTY in faults)}."
+        )
+
+
+def apply_factors(parts: list[Part], factors: list[float]) -> float:
+    """Hook the graph so that each part gets its factor, given that the whole loss gets the one returned."""
+    common = max(factors)
+    forks = {part.branch: factor for part, factor in zip(parts, factors, strict=True) if part.branch}
+    for (node, index), factor in forks.items():
+        if common and not _is_one(factor / common):
+            node.register_hook(partial(_scale_input, index, factor / common))
+    for part in parts:
+        if not part.count:  # Its mean is 0 / 0.
+            part.node.register_prehook(lambda gradients: tuple(map(torch.zeros_like, gradients)))
+    return 1.0 if _is_one(common) else common
+
+
+def _scale_input(index: int, factor: float, gradients: tuple, _: tuple) -> tuple:
+    return tuple(g * factor if place == index and g is not None else g for place, g in enumerate(gradients))
+
+
+def _is_one(factor: float) -> bool:
+    return math.isclose(factor, 1, rel_tol=1e-6)
+
+
+def _signature(parts: list[Part]) -> tuple:
+    return tuple((kind(part.node), len(part.path)) for part in parts)
+
+
+def _denominator(parts: list[Part], rule: Rule) -> float:
+    weight = sum(parts[index].weight for index in rule.spans)
+    return 1 / weight if weight else 0.0
+
+
+def _sizes(parts: list[Part], rule: Rule) -> tuple[float, ...]:
+    """A batch's terms; its largest divisor; the same without any constant factor; and with all of them."""
+    terms = sum(head.terms(parts) for head in rule.heads)
+    divisor = max((head.divisor(parts) for head in rule.heads), default=0)
+    written = max((rule.spans[index] * parts[index].count for index in rule.spans), default=0)
+    return terms, divisor, min(terms, written), _denominator(parts, rule)

@@ -1,0 +1,268 @@
+"""What each part of a loss is: likelihood terms, their normaliser or a penalty; and what the terms were divided by."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from sgmcmc.errors import SettingError
+from sgmcmc.lightning.loss.graph import NEGATIVE_LOGS, SIZES, Factor, Part, inputs, is_log_probability, kind, parts_of
+from sgmcmc.lightning.loss.origins import FIRST_ID, Origins
+
+WEIGHTS = "weights its terms unequally (class weights, pos_weight, a weight for each row or a mean within each row)"
+CONTRASTIVE = "has targets that are not data, as a contrastive loss has"
+PENALTY = "has a penalty on the parameters"
+_ERRORS = ("MseLoss", "SmoothL1Loss", "HuberLoss")
+
+
+@dataclass
+class Head:
+    """The parts that share a set of targets. Σ share · weight, over them, is the weight of one target."""
+
+    shares: dict[int, float]
+    copies: int
+
+    def divisor(self, parts: list[Part]) -> float:
+        """The head's loss times this is its negative log-likelihood, summed over the batch."""
+        weight = sum(share * parts[index].weight for index, share in self.shares.items())
+        return 1 / weight if weight else 0.0
+
+    def terms(self, parts: list[Part]) -> float:
+        return max(parts[index].count for index in self.shares) if self.copies == 1 else self._copied(parts)
+
+    def _copied(self, parts: list[Part]) -> float:
+        return sum(parts[index].count for index in self.shares) / self.copies
+
+
+@dataclass
+class Rule:
+    """It holds for every batch whose loss is computed in the same way."""
+
+    heads: list[Head] = field(default_factory=list)
+    penalties: list[int] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # Why the loss is no likelihood, each as "it ...".
+    spans: dict[int, float] = field(default_factory=dict)  # What each part of a head was divided by, for one term.
+    undivided: list[int] = field(default_factory=list)  # Sums for which no such count was seen.
+
+
+def find_rule(parts: list[Part], origins: Origins, rows: int) -> Rule:
+    rule = Rule()
+    data = [index for index, part in enumerate(parts) if _is_from_batch(part, origins)]
+    if not data:
+        rule.faults.append("does not depend on the batch through any tensor")
+        return rule
+    targets = {index: _targets(parts[index], origins) for index in data}
+    scored = [index for index in data if targets[index] is not None or _is_likelihood(parts[index], origins)]
+    scored = scored or data  # A density of the inputs themselves, such as a flow's.
+    written_out = not all(_is_likelihood(parts[index], origins) for index in scored)
+    for index, part in enumerate(parts):
+        if index in scored:
+            rule.faults += _faults(part, origins, whole=len(parts) >= rows)
+        elif not (written_out and _is_normaliser(part, index in data)):
+            rule.faults.append("has a penalty on the network's outputs" if index in data else PENALTY)
+            rule.penalties += [index] * (index not in data)
+    filled = [index for index in scored if parts[index].count]
+    units, coefficients = {}, {}
+    for index in filled:
+        part = parts[index]
+        divisor, rest = _divisor(part, [parts[other] for other in scored], origins, rows)
+        rule.spans[index] = divisor / part.count
+        rule.undivided += [index] * (part.reduction == "Sum" and len(rest) == len(part.factors))
+        if _is_error(part) and not rest and not part.learned_scale:
+            raise SettingError(
+                "The training loss is a bare mean squared or absolute error, which implies a noise level that nobody "
+                "chose. Return the negative log-likelihood: mse / (2 * sigma**2) for a known noise sd sigma. "
+                "Or use BayesianModule(network, Normal()), which samples sigma too."
+            )
+        coefficients[index] = part.weight * divisor
+        units[index] = _unit(part, origins) or coefficients[index]
+    for group in _sharing_targets({index: targets[index] for index in filled}):
+        rule.heads.append(_head(group, parts, targets, units, origins, rule))
+    relative = [sum(coefficients[index] / units[index] for index in head.shares if units[index]) for head in rule.heads]
+    if not (_all_close(relative) or _all_close([head.divisor(parts) for head in rule.heads])):
+        rule.faults.append("weights its heads unequally")
+    rule.faults = list(dict.fromkeys(rule.faults))
+    return rule
+
+
+def _own_path(part: Part) -> tuple:
+    return part.path[part.path.index(part.branch[0]) + 1 :] if part.branch else part.path
+
+
+def _is_from_batch(part: Part, origins: Origins) -> bool:
+    nodes = [*_own_path(part), *origins.likelihoods.intersection(part.path)]
+    return not origins.from_batch.isdisjoint(nodes)
+
+
+def _is_likelihood(part: Part, origins: Origins) -> bool:
+    return _unit(part, origins) is not None
+
+
+def _unit(part: Part, origins: Origins) -> float | None:
+    """A term's weight in its own log-likelihood. Of a density that is written out, any factor may be a part."""
+    picked = kind(part.node) in ("Gather", "Index") and any(map(is_log_probability, inputs(part.node)))
+    if picked or kind(part.node) in (*NEGATIVE_LOGS, "LogSoftmax"):
+        return 1.0
+    start = next((depth for depth, node in enumerate(part.path) if node in origins.likelihoods), None)
+    if start is None:
+        return None
+    return math.prod(factor.value for factor in part.factors if factor.node in part.path[start:])
+
+
+def _is_error(part: Part) -> bool:
+    name = kind(part.node)
+    return name in _ERRORS or (name in ("Pow", "Abs") and any(kind(n) in ("Sub", "Rsub") for n in inputs(part.node)))
+
+
+def _is_normaliser(part: Part, from_batch: bool) -> bool:
+    """Such as log σ beside mse / (2σ²). It has a weight of 1/2, 1 or so, where a penalty has a small one."""
+    name = kind(part.node)
+    shaped = name not in (*SIZES, "Mul") if from_batch else name in ("Log", "AccumulateGrad")
+    halves = 2 * part.weight * part.count
+    return shaped and not part.uneven and halves > 0.99 and math.isclose(halves, round(halves), rel_tol=1e-4)
+
+
+def _faults(part: Part, origins: Origins, whole: bool) -> list[str]:
+    """`whole` is whether a single number can be one datum's term."""
+    name, below = kind(part.node), inputs(part.node)
+    known = _is_likelihood(part, origins)
+    reshaped = name in ("Pow", "Topk", "Sort", "Clamp", "Exp") or (name == "Mul" and len(below) > 1)
+    of_logs = any(is_log_probability(node) or node in origins.likelihoods for node in below)
+    of_logs |= name == "Mul" and {"Pow", "Log"} <= {kind(inner) for n in below for inner in (n, *inputs(n))}
+    # One level for all terms passes if it is one over a count, as in (loss * mask / mask.sum()).sum().
+    levels = [factor.value * part.count for factor in part.factors if factor.node is None]
+    labels, uneven = part.soft_labels, part.uneven
+    if (ones_and_zeros := _written_out_labels(part, origins)) is not None:
+        labels, total = ones_and_zeros[0], ones_and_zeros.sum(0)
+        uneven |= bool(total.max() > 1.01 * total.min() and not ones_and_zeros.prod(0).any())
+    found = {
+        WEIGHTS: uneven or (known and not all(math.isclose(x, round(x), rel_tol=1e-3) for x in levels)),
+        "weights its heads unequally": (known and part.learned_scale) or (name in NEGATIVE_LOGS and part.sign < 0),
+        "weights each term by how well it is predicted, as a focal loss does": reshaped and of_logs and not known,
+        "smooths its labels": _is_smoothed(part, labels, origins),
+        CONTRASTIVE: not origins.made_up.isdisjoint(part.path),
+        f"is not a sum or a mean of terms: it ends in {name}": not (part.reduction or whole),
+    }
+    return [fault for fault, present in found.items() if present]
+
+
+def _written_out_labels(part: Part, origins: Origins) -> Tensor | None:
+    """The a and b of a·log(p) + b·log(1 − p)."""
+    if kind(part.node) not in ("Add", "Sub"):
+        return None
+    halves = [half for node in inputs(part.node) for half in parts_of(node, origins.device, "Mean")]
+    weights = [
+        half.weights.flatten() * math.prod(factor.value for factor in half.factors if factor.node)
+        for half in halves
+        if half.weights is not None and kind(half.node) in ("Log", "Log1P", "LogSigmoid", "Softplus")
+    ]
+    return torch.stack(weights) if len(halves) == len(weights) == 2 and len(weights[0]) == len(weights[1]) else None
+
+
+def _is_smoothed(part: Part, labels: Tensor | None, origins: Origins) -> bool:
+    """The labels take two values, neither is 1, and the batch did not hold them so."""
+    if labels is None or not part.count:
+        return False
+    if kind(part.node) == "LogSoftmax":
+        labels = labels[labels.sum(-1) > 0][:256]
+        labels = labels / labels.sum(-1, keepdim=True)
+    low, high = labels.min().item(), labels.max().item()
+    if high > 0.9999 or not high or ((labels > low + 1e-6) & (labels < high - 1e-6)).any():
+        return False
+    return not any(
+        tensor.is_floating_point() and tensor.numel() >= labels.numel() and ((tensor - high).abs() < 1e-6).any()
+        for tensor in origins.data
+    ) or (low == high and kind(part.node) == "LogSoftmax")
+
+
+def _divisor(part: Part, scored: list[Part], origins: Origins, rows: int) -> tuple[float, list[Factor]]:
+    """The counts that the terms were divided by, and the factors that are no counts."""
+    rest, divisor = list(part.factors), part.averaged
+
+    def take(*sizes: float, among: list[Factor] = rest) -> bool:
+        nonlocal divisor
+        for size in sizes:
+            for place, factor in enumerate(rest):
+                if math.isclose(factor.value * size, 1, rel_tol=1e-4) and any(factor is other for other in among):
+                    divisor *= size
+                    del rest[place]
+                    return True
+        return False
+
+    slots = part.shape.numel()
+    if part.reduction == "Sum":
+        leading = [part.shape[:axis].numel() for axis in range(1, len(part.shape))]
+        if not take(part.count / divisor, slots / divisor, *part.mask_sizes, rows, *leading):
+            # The count is mixed with a constant, as in sum / (2 * sigma**2 * len(y)).
+            if any(origins.depends_on_batch(factor.source) for factor in rest):
+                divisor *= (*part.mask_sizes, part.count)[0]
+            else:
+                divisor *= slots / divisor if slots in origins.sizes_asked else rows
+    if (left := round(slots / divisor)) > 2:  # A 2 belongs to the Gaussian.
+        take(left, among=[factor for factor in rest if _is_whole_number(factor.source)])
+    averaged = all(any(math.isclose(f.value * len(scored), 1, rel_tol=1e-4) for f in p.factors) for p in scored)
+    # Half of a square, with no other factor, is a Gaussian and no average of two heads.
+    lone_square = len(rest) == 1 and kind(part.node) in ("Pow", "MseLoss")
+    if len(scored) > 1 and averaged and (not lone_square or (_is_error(part) and rest[0].node not in _own_path(part))):
+        take(len(scored))
+    return divisor, rest
+
+
+def _is_whole_number(value: object) -> bool:
+    return isinstance(value, int) or (isinstance(value, Tensor) and not value.is_floating_point())
+
+
+def _targets(part: Part, origins: Origins) -> Tensor | None:
+    """The id of each term's target."""
+    own = _own_path(part)
+    known = [node for node in part.path if node in origins.likelihoods and node in origins.targets]
+    # Below a one-hot product there are predictions only, and the labels are the weights.
+    candidates = [part.node, *known[:1], *(reversed(own) if kind(part.node) == "LogSoftmax" else [])]
+    ids = next((origins.targets[node] for node in candidates if node in origins.targets), None)
+    if ids is None:
+        return None
+    ids = ids.flatten()
+    if part.weights is not None and part.weights.numel() == len(ids):
+        ids = ids[part.weights.flatten().to(ids.device) != 0]
+    return ids[ids >= FIRST_ID].cpu()
+
+
+def _sharing_targets(targets: dict[int, Tensor | None]) -> list[list[int]]:
+    groups: dict[int, list[int]] = {}  # By their first member.
+    owners: dict[int, int] = {}
+    for index, ids in targets.items():
+        keys = [] if ids is None or len(targets) == 1 else ids.unique().tolist()
+        first = next((owners[key] for key in keys if key in owners), index)
+        owners |= dict.fromkeys(keys, first)
+        groups.setdefault(first, []).append(index)
+    return list(groups.values())
+
+
+def _head(
+    group: list[int],
+    parts: list[Part],
+    targets: dict[int, Tensor | None],
+    units: dict[int, float],
+    origins: Origins,
+    rule: Rule,
+) -> Head:
+    """Copies of a target, such as mixup and augmentation make, count once together."""
+    uses, distinct = {}, set()
+    for index in group:
+        ids = targets[index]
+        counts = torch.ones(1) if ids is None or not len(ids) else ids.unique(return_counts=True)[1]
+        uses[index] = int(counts[0])
+        distinct.add(len(counts))
+        if counts.diff().any() or len(distinct) > 1:
+            rule.faults.append("uses some of its targets more often than others")
+    alike = _all_close([units[index] for index in group]) and len({kind(parts[index].node) for index in group}) == 1
+    if alike or all(_is_likelihood(parts[index], origins) for index in group):
+        shares = {index: uses[index] / units[index] if units[index] else 0.0 for index in group}
+    else:  # Pieces of one density, or a weighted average of it over copies.
+        shares = {index: uses[index] / sum(units[other] for other in group) for index in group}
+    return Head(shares, sum(uses.values()))
+
+
+def _all_close(values: list[float]) -> bool:
+    return all(math.isclose(value, values[0], rel_tol=1e-3) for value in values)

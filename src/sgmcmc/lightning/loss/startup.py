@@ -1,0 +1,59 @@
+"""The checks of a loss and a likelihood that come before the first step."""
+
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from sgmcmc.errors import SettingError
+from sgmcmc.flavours import is_a, overrides
+from sgmcmc.lightning.coverage import Coverage
+from sgmcmc.lightning.loss.reading import Reading
+from sgmcmc.lightning.loss.scoring import check_likelihood
+from sgmcmc.lightning.loss.trial import Trial, seeded
+from sgmcmc.lightning.rows import Rows, rows_of
+from sgmcmc.model.bayesian import BayesianModule
+from sgmcmc.model.priors import Prior
+from sgmcmc.sampling.settings import Settings
+
+
+def has_own_loss(module: Any) -> bool:
+    return not isinstance(module, BayesianModule) or any(
+        overrides(module, method, "BayesianModule") for method in ("training_step", "loss")
+    )
+
+
+def loader_rows(loader: Any, coverage: Coverage, settings: Settings) -> Rows | None:
+    """None where the loss must be tried on the first batch that is served."""
+    if settings.num_data and isinstance(getattr(loader, "dataset", None), IterableDataset):
+        return None  # A stream may not start again.
+    with seeded(0):
+        return rows_of(loader, coverage.rows, max(1, round(coverage.batch_size or 1)))
+
+
+def inspect_loss(trainer: Any, module: Any, rows: Rows, size: int, settings: Settings) -> Reading | None:
+    """None if the loss is a BayesianModule's; or if it cannot be tried, and the user has said what N is."""
+    own = has_own_loss(module)
+    likelihood = module.likelihood if isinstance(module, BayesianModule) else settings.likelihood
+    if not (own or is_a(likelihood, "Categorical", "Bernoulli")):
+        return None
+    try:
+        trial = Trial(trainer, module)
+        reading = Reading(trial, rows, size, settings) if own else None
+    except SettingError:
+        raise
+    except Exception as error:
+        halved = any(p.requires_grad and p.element_size() < 4 for p in module.parameters())  # The run refuses it.
+        if settings.num_data or halved or not own:
+            return None
+        raise SettingError(
+            f"The loss's terms could not be counted, because a trial of training_step failed ({type(error).__name__}: "
+            f"{error}). If the step itself is right, pass the number of terms that its mean is over, in the whole "
+            "training set, as Sampler(num_data=)."
+        ) from error
+    others = settings.prior or isinstance(getattr(module, "prior", None), Prior) or hasattr(module, "log_prior")
+    if reading and reading.rule.penalties and others:
+        name = "Sampler(prior=)" if settings.prior else "the module's prior"
+        raise SettingError(f"There are two priors, the penalty in the training loss and {name}: remove one.")
+    if likelihood:
+        check_likelihood(trial, rows, likelihood, reading)
+    return reading
