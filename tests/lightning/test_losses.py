@@ -1,6 +1,5 @@
 """Losses as strangers write them: each gives the posterior of all its terms, or is refused by its cause."""
 
-import math
 import threading
 
 import pytest
@@ -117,6 +116,10 @@ def learned_noise(z, b, m):
     return -D.Normal(z, m.log_sigma.exp()).log_prob(b.real).sum()
 
 
+def known_variances(z, b):
+    return -D.Normal(z, b.weight[:, None, None]).log_prob(b.real)
+
+
 def counts(z, b):
     return (z.exp() - b.bits * z).sum()
 
@@ -183,6 +186,19 @@ LIKELIHOODS = {
         kept_squares,
         KEPT,
     ),
+    "masked residuals": (
+        lambda z, b: ((z - b.real) * b.mask[..., None]).square().sum() / b.mask.sum() / (2 * SIGMA**2),
+        kept_squares,
+        KEPT,
+    ),
+    "known variances": (lambda z, b: known_variances(z, b).mean(), lambda z, b: known_variances(z, b).sum(), CELLS),
+    "a noise level that changes": (
+        lambda z, b, m: mse(z, b.real) / (2 + m.global_step),
+        lambda z, b, m: mse(z, b.real, reduction="sum") / (2 + m.global_step),
+        CELLS,
+    ),
+    "a penalty of zero": (lambda z, b, m: each(z, b).mean() + 0 * m.linear.weight.norm(), all_tokens, ROWS * TIME),
+    "over the nominal batch size": (lambda z, b: labels(z, b) / 12, labels, ROWS),
     "learned noise": (
         lambda z, b, m: mse(z, b.real) / (2 * (2 * m.log_sigma).exp()) + m.log_sigma,
         learned_noise,
@@ -295,6 +311,7 @@ NO_LIKELIHOODS = {
     "auxiliary head": (lambda z, b: ce(z[:, 0], b.label) + 0.3 * gaussian(z, b.real), "heads unequally"),
     "contrastive": (contrastive, "contrastive"),
     "pairs": (lambda z, b: (z[:, 0] @ z[:, 1].T - b.weight).square().mean() / 2, "contrastive"),
+    "the batch's variance": (lambda z, b: mse(z, b.real) / (2 * b.real.var()), "computed from the batch"),
     "dice": (lambda z, b: 1 - 2 * (z.sigmoid() * b.bits).sum() / (z.sigmoid() + b.bits).sum(), "not a sum or a mean"),
     "written-out weights": (
         lambda z, b: -(4 * b.bits * F.logsigmoid(z) + (1 - b.bits) * F.logsigmoid(-z)).mean(),
@@ -312,13 +329,16 @@ def test_what_is_no_likelihood_is_refused_until_it_is_meant(loss, cause):
 
 def test_a_generalised_loss_keeps_its_weights():
     mean_weight = sum(4 if row["label"] == 1 else 1 for row in DATA) / ROWS
-    assert_samples(run(class_weights, generalised=True), lambda z, b: class_weights(z, b, reduction="sum") / mean_weight, ROWS)
+    assert_samples(
+        run(class_weights, generalised=True), lambda z, b: class_weights(z, b, reduction="sum") / mean_weight, ROWS
+    )
 
 
 def test_smoothed_tokens_all_count_and_a_contrastive_row_counts_once():
     smoothed = run(NO_LIKELIHOODS["smoothing"][0], generalised=True)
     assert_samples(smoothed, lambda z, b: tokens(z, b.padded, label_smoothing=0.1, reduction="sum"), KEPT)
     assert run(contrastive, "pairs", generalised=True).target["num_data"] == ROWS
+    assert run(NO_LIKELIHOODS["dice"][0], "dice", generalised=True).target["num_data"] == ROWS
 
 
 def test_a_penalty_is_the_only_prior_and_no_batchs_count_scales_it():
@@ -332,6 +352,13 @@ def test_a_penalty_is_the_only_prior_and_no_batchs_count_scales_it():
         run(loss, generalised=True, prior=Gaussian())
     total = lambda z, b, m: kept_tokens(z, b) + penalty(m) * KEPT * len(z) / ROWS  # noqa: E731
     assert_samples(run(loss, generalised=True), total, KEPT)
+
+
+def test_a_loss_that_ignores_the_batch_is_a_density_unless_it_is_a_mean_over_other_data():
+    assert run(lambda z, b: 0 * z.sum(), "nothing").target["num_data"] == ROWS
+    assert run(lambda z, b, m: m.log_sigma**2, "density").target["num_data"] == ROWS
+    with pytest.raises(SettingError, match=r"not come from the batch.*num_data"):
+        run(lambda z, b, m: bce(m.log_sigma.expand(12), DATA[0]["bits"].flatten()))
 
 
 def test_weights_that_appear_only_later_are_refused_then():

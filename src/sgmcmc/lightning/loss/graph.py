@@ -20,13 +20,15 @@ _SELECTIONS = {"Slice", "Select", "MaskedFill", "MaskedSelect", "Where", "Nansum
 _LINEAR = RESHAPES | _SELECTIONS | {"Sum", "Mean", "Neg", "Add", "Sub", "Rsub", "Mul", "Div", "Stack", "Cat"}
 NEGATIVE_LOGS = {"NllLoss", "NllLoss2D", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits", "CtcLoss"}
 SIZES = {"Pow", "Abs", "LinalgVectorNorm"}
+LOGS = {"Log", "Log1P", "LogSigmoid", "Softplus"}
+LEVEL = -1  # In place of a depth: the one value that a tensor of weights has, besides zero.
 _MEAN, _SUM = 1, 2  # torch's codes for a loss's reduction.
 
 
 class Factor(NamedTuple):
-    """A constant that multiplies terms. `source` is the number or tensor that `node` was given."""
+    """A constant that multiplies terms. `source` is what the operation at that `depth` of the path was given."""
 
-    node: Node
+    depth: int
     value: float
     source: Any = None
 
@@ -60,7 +62,16 @@ class Part:
 
 
 def kind(node: Node) -> str:
-    return type(node).__name__.partition("Backward")[0]
+    name = type(node).__name__.partition("Backward")[0]
+    return "LogSoftmax" if name == "Log" and _softmax_below(node) else name
+
+
+def _softmax_below(node: Node) -> Node | None:
+    """Of log(softmax(z)), also where a small number is added or clamped to first."""
+    below = node.next_functions[0][0]
+    if below is not None and kind(below) in ("Add", "Clamp", "ClampMin") and len(inputs(below)) == 1:
+        return _softmax_below(below)
+    return below if kind(below) == "Softmax" else None
 
 
 def inputs(node: Node) -> list[Node]:
@@ -97,6 +108,10 @@ def _shape(node: Node, output: int) -> torch.Size:
     return torch.Size(node._input_metadata[output].shape)
 
 
+def _signed(saved: int) -> int:
+    return saved - 2**64 if saved >= 2**63 else saved
+
+
 def _step_down(part: Part, device: torch.device) -> list[Part]:
     """The parts one operation further down; none if this operation computes the terms."""
     node, name = part.node, kind(part.node)
@@ -128,9 +143,9 @@ def _step_down(part: Part, device: torch.device) -> list[Part]:
             if child.shape != part.shape and weights is not None:
                 child.weights = weights.sum_to_size(child.shape)
             elif size != child_size:
-                child.factors += (Factor(node, size / child_size),)
+                child.factors += (Factor(len(part.path) - 1, size / child_size),)
             if index and node._saved_alpha != 1:
-                child.factors += (Factor(node, abs(node._saved_alpha)),)
+                child.factors += (Factor(len(part.path) - 1, abs(node._saved_alpha)),)
             continue
         if weights is not None:
             pulled = node(weights)
@@ -152,13 +167,17 @@ def _product(part: Part, below: dict[int, Part], elementwise: bool) -> list[Part
             return []
         return [replace(below[sums[0]], learned_scale=True)]
     ((index, child),) = below.items()
+    if elementwise and kind(child.node) in LOGS:
+        child.shape = part.shape  # One probability may serve many labels.
     if (dividing and index) or child.shape.numel() != part.shape.numel():
         return []
     constant = node._saved_self if index else node._saved_other
     if not torch.is_tensor(constant) or not constant.ndim or not elementwise:
         value = float(constant)
         child.sign *= -1 if value < 0 else 1
-        child.factors += (Factor(node, abs((1 / value if value else math.inf) if dividing else value), constant),)
+        child.factors += (
+            Factor(len(part.path) - 1, abs((1 / value if value else math.inf) if dividing else value), constant),
+        )
     elif dividing and not (is_log_probability(child.node) or leads_to(child.node, {"Sum", "Mean"})):
         return []  # A known variance for each datum.
     else:
@@ -176,13 +195,12 @@ def _with_terms(part: Part, device: torch.device) -> Part:
         target, own = node._saved_target, getattr(node, "_saved_weight", None)
         part.shape, size = target.shape, target.numel()
         if name.startswith("NllLoss"):
-            ignored = node._saved_ignore_index
-            kept = target != (ignored - 2**64 if ignored >= 2**63 else ignored)  # It is saved unsigned.
+            kept = target != _signed(node._saved_ignore_index)
             part.uneven = own is not None and bool(own[own != 0].diff().any())
             own = kept if own is None else own[target * kept] * kept
             size, total = int(kept.sum()), own.sum().item()
             if node._saved_reduction == _MEAN and total not in (0, size):  # It divides by the total weight.
-                part.factors += (Factor(node, size / total),)
+                part.factors += (Factor(len(part.path) - 1, size / total),)
         elif name == "BinaryCrossEntropyWithLogits" and node._saved_pos_weight is not None:
             part.uneven = bool((node._saved_pos_weight != 1).any())
         if name.startswith("Binary"):
@@ -194,7 +212,7 @@ def _with_terms(part: Part, device: torch.device) -> Part:
             part.reduction = "Mean" if node._saved_reduction == _MEAN else "Sum"
             part.averaged *= size if node._saved_reduction == _MEAN else 1
     elif name == "LogSoftmax":  # The classes at one position make one term.
-        axis = node._saved_dim - 2**64 if node._saved_dim >= 2**63 else node._saved_dim
+        axis = _signed((node if hasattr(node, "_saved_dim") else _softmax_below(node) or node)._saved_dim)
         shares = torch.ones((), device=device).expand(part.shape) if weights is None else weights.abs()
         weights = shares.sum(axis)
         part.shape, part.soft_labels = weights.shape, shares.movedim(axis, -1)
@@ -204,5 +222,5 @@ def _with_terms(part: Part, device: torch.device) -> Part:
         level = sizes.max().item()
         part.uneven |= bool(((sizes > 0) & (sizes < 0.99 * level)).any())
         if not part.uneven and abs(level - 1) > 0.01:
-            part.factors += (Factor(None, level),)
+            part.factors += (Factor(LEVEL, level),)
     return part

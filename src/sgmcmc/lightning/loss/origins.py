@@ -1,5 +1,6 @@
 """Where the tensors of one training step come from: the batch, and which of its elements."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,6 +24,7 @@ _LIKELIHOODS = {
     *("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"),
     *("gaussian_nll_loss", "poisson_nll_loss"),
 }
+_ERRORS = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -33,6 +35,10 @@ def tensors_in(value: Any) -> list[Tensor]:
     elif hasattr(value, "__dict__") and not callable(value) and not isinstance(value, list | tuple):
         value = [field for field in vars(value).values() if isinstance(field, Tensor | Mapping)]
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+
+
+def _stored(tensor: Tensor) -> int:
+    return math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
 
 
 class Origins(TorchFunctionMode):
@@ -47,10 +53,11 @@ class Origins(TorchFunctionMode):
         self.data: list[Tensor] = []
         self.from_batch: set[Node] = set()
         self.likelihoods: set[Node] = set()  # Computed by a function that is known to give a log-likelihood.
-        self.made_up: set[Node] = set()  # Of those, the ones whose targets are no data.
+        self.made_up: set[Node] = set()  # Computed by a loss function whose targets are no data.
         self.targets: dict[Node, Tensor] = {}
         self.sizes_asked: set[int] = set()
-        self._ids, self._dependent, self._invented = (WeakIdKeyDictionary() for _ in range(3))
+        self.totals: list[float] = []  # Of masks.
+        self._ids, self._dependent, self._invented, self._totals = (WeakIdKeyDictionary() for _ in range(4))
         self._next = FIRST_ID
 
     def mark(self, data: Any) -> None:
@@ -63,6 +70,10 @@ class Origins(TorchFunctionMode):
 
     def depends_on_batch(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value in self._dependent
+
+    def total_in(self, value: Any) -> float | None:
+        """The sum of a mask, if this number was computed from one."""
+        return self._totals.get(value) if isinstance(value, Tensor) else None
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -90,15 +101,23 @@ class Origins(TorchFunctionMode):
                     self._ids[output] = ids
             if output.grad_fn:
                 self._note(name, output, operands)
+            elif dependent and not output.ndim:
+                self._note_total(name, output, operands)
         return result
+
+    def _note_total(self, name: str, output: Tensor, operands: list[Tensor]) -> None:
+        if name in ("sum", "count_nonzero"):
+            self.totals.append(output.item())
+            self._totals[output] = self.totals[-1]
+        elif known := [self._totals[operand] for operand in operands if operand in self._totals]:
+            self._totals[output] = known[0]
 
     def _note(self, name: str, output: Tensor, operands: list[Tensor]) -> None:
         node, ids = output.grad_fn, self._ids.get(output)
-        if name in _LIKELIHOODS or name.endswith("_loss"):
-            ids = self._ids.get(operands[1])
         if name in _LIKELIHOODS or sys._getframe(2).f_code.co_name == "log_prob":
             self.likelihoods.add(node)
-        if name in _LIKELIHOODS:
+        if name in _LIKELIHOODS or name in _ERRORS:
+            ids = self._ids.get(operands[1])
             (self.made_up if operands[1] in self._invented else self.from_batch).add(node)
         if output in self._dependent:
             self.from_batch.add(node)
@@ -123,12 +142,15 @@ class Origins(TorchFunctionMode):
             return None
 
     def _inherited(self, name: str, operands: list[Tensor], output: Tensor) -> Tensor | None:
-        """An elementwise result has the ids of its target: the operand that has no gradient, unless that is a scale."""
-        if any(isinstance(operand, nn.Parameter) and operand.ndim > 1 for operand in operands):
-            return None  # A layer: what comes out is a prediction.
+        """An elementwise result has the ids of its target: the operand that is least broadcast, or has no gradient."""
         scaling = "mul" in name or "div" in name or "masked" in name
+        weights = [operand for operand in operands if operand.requires_grad and operand not in self._dependent]
+        if any(isinstance(weight, nn.Parameter) and weight.ndim > 1 for weight in weights):
+            return None  # A layer: what comes out is a prediction.
+        if weights and scaling:
+            operands = [operand for operand in operands if operand.requires_grad]
         known = [(operand, self._ids[operand]) for operand in operands if operand in self._ids]
-        for _, ids in sorted(known, key=lambda pair: (pair[0].requires_grad != scaling, -pair[1].numel())):
+        for _, ids in sorted(known, key=lambda pair: (-_stored(pair[1]), pair[0].requires_grad != scaling)):
             if ids.numel() == output.numel():
                 return ids.reshape(output.shape).to(output.device)
             fits = all(own in (1, full) for own, full in zip(ids.shape[::-1], output.shape[::-1], strict=False))

@@ -29,21 +29,26 @@ class Reading:
         self._rules: dict[tuple, Rule] = {}
         batches = [rows.indices[at : at + rows.batch_size] for at in range(0, len(rows.indices), rows.batch_size)]
         traced = (self._trace(rows, batch, seed) for seed, batch in enumerate(batches[:ATTEMPTS]))
-        first = next((found for found in traced if found and (found[1].heads or found[1].faults)), None)
+        first = next((found for found in traced if found and (found[1].heads or not found[1].countable)), None)
         if first is None:
             raise ValueError("it returned no loss with a gradient and a term")
         parts, self.rule, count = first
+        if self.rule.hidden_data and not settings.num_data:
+            raise SettingError(
+                "The training loss is a mean over data that do not come from the batch, so they cannot be counted. "
+                "Pass their number as Sampler(num_data=)."
+            )
         self._check_growth(rows, self.rule)
         self._refuse_faults(self.rule.faults)
         seen = [(_sizes(parts, self.rule), count)]
-        if not settings.num_data:
+        if self.rule.countable and not settings.num_data:
             seen = self._survey(rows) or seen
         counted = sum(count for _, count in seen)
         self.terms, divisor, written, self._mean_denominator = (
             sum(sizes[which] for sizes, _ in seen) / counted for which in range(4)
         )
         self.steady = all(math.isclose(sizes[1] / count, divisor, rel_tol=1e-6) for sizes, count in seen)
-        self._per_row = (1 if CONTRASTIVE in self.faults else written if self.as_written else divisor) or 1
+        self._per_row = (1 if not self.rule.countable else written if self.as_written else divisor) or 1
         self.num_data = settings.num_data or max(1, round(size * self._per_row))
         self.unscaled = bool(settings.num_data) or (
             self.steady and all(_is_one(factor) for factor in self.factors(parts, self.rule, count))
@@ -56,23 +61,22 @@ class Reading:
 
     @property
     def note(self) -> str:
-        terms = f"{self.terms:,.4g} term{'s' * (self.terms != 1)}"
-        found = f"The loss has {'' if self.steady else 'on average '}{terms} for each row"
+        terms = f"{'' if self.steady else 'on average '}{self.terms:,.4g} term{'s' * (self.terms != 1)}"
+        found = f"The loss has {terms} for each row" if self.rule.countable else "A row counts as one term"
         if (copies := max((head.copies for head in self.rule.heads), default=1)) > 1 and not self.as_written:
             found += f" ({copies} copies of a target count once)"
         if self.settings.num_data:
             found += ". U is the given num_data × the loss"
-        elif self.as_written:
-            found += f", in {self.size:,} rows. U is N × the loss"
         else:
-            found += f", in {self.size:,} rows. Each term counts once"
+            written = self.as_written or not self.rule.countable
+            found += f", in {self.size:,} rows. {'U is N × the loss' if written else 'Each term counts once'}"
         if self.faults:
             found += f". This posterior is a generalised one: the loss {' and '.join(self.faults)}"
         return f"{found}{', which is the prior' * (self.faults[-1:] == [PENALTY])}."
 
     def rescale(self, root: Node, loss: Tensor, batch: Any, count: int) -> float:
         """Hook the graph of a batch of `count` rows. Returns the factor that the caller must put on the whole loss."""
-        if self.settings.num_data:
+        if self.settings.num_data or not self.rule.countable:
             return 1.0
         parts = parts_of(root, loss.device)
         if any(kind(part.node) == "CompiledFunction" for part in parts) and _signature(parts) not in self._rules:
@@ -83,13 +87,15 @@ class Reading:
                 )
             return self.size * self._per_row / self.num_data
         rule = self._rule_for(parts, rows_of_batch(batch, count), list(range(count)), range(ATTEMPTS))
-        if any(parts[index].uneven for head in rule.heads for index in head.shares):
+        if any(parts[index].uneven for head in rule.heads for index in head.uses):
             self._refuse_faults([WEIGHTS])
+        if any(parts[index].weight for index in rule.silent):
+            self._refuse_faults(["has a part that is switched on during the run"])
         return apply_factors(parts, self.factors(parts, rule, count))
 
     def factors(self, parts: list[Part], rule: Rule, count: int) -> list[float]:
         """With these, N × the loss is the batch's negative log-likelihood × the number of such batches."""
-        if CONTRASTIVE in self.faults or not self._mean_denominator:
+        if not (rule.countable and self._mean_denominator):
             return [1.0] * len(parts)
         if self.as_written:  # But divided by the whole data's count or total weight, and not by this batch's.
             divisors = [_denominator(parts, rule) * self._per_row / self._mean_denominator]
@@ -99,7 +105,7 @@ class Reading:
         factors = [max(divisors) * scale] * len(parts)
         if len(divisors) > 1:
             for head, divisor in zip(rule.heads, divisors, strict=True):
-                for index in head.shares:
+                for index in head.uses:
                     factors[index] = divisor * scale
         for index in rule.penalties:
             factors[index] = 1.0
@@ -143,6 +149,8 @@ class Reading:
             batch = indices[start : start + rows.batch_size]
             if (parts := self._parts(rows, batch, seed)) is not None:
                 seen.append((_sizes(parts, self._rule_for(parts, rows, batch, range(seed, seed + 1))), len(batch)))
+        if len(seen) > 1 and len({sizes[1] for sizes, _ in seen}) == 1 and seen[-1][1] < seen[0][1]:
+            seen.pop()  # The loss divides by the size of a full batch, so a short one would mislead.
         return seen if any(sizes[0] for sizes, _ in seen) else []
 
     def _parts(self, rows: Rows, indices: list[int], seed: int) -> list[Part] | None:
@@ -163,7 +171,7 @@ class Reading:
         for index in rule.spans:
             before, after = once[index], twice[index]
             if after.shape.numel() > 3 * before.shape.numel() > 0:
-                rule.faults = [CONTRASTIVE]
+                rule.faults, rule.countable = [CONTRASTIVE], False
             elif index in rule.undivided and after.count > before.count > 0 and before.weight == after.weight:
                 raise SettingError(
                     "The training loss is summed over the batch, so lr would depend on the batch's size. "

@@ -7,32 +7,64 @@ import torch
 from torch import Tensor
 
 from sgmcmc.errors import SettingError
-from sgmcmc.lightning.loss.graph import NEGATIVE_LOGS, SIZES, Factor, Part, inputs, is_log_probability, kind, parts_of
+from sgmcmc.lightning.loss.graph import (
+    LEVEL,
+    LOGS,
+    NEGATIVE_LOGS,
+    SIZES,
+    Factor,
+    Part,
+    inputs,
+    is_log_probability,
+    kind,
+    parts_of,
+)
 from sgmcmc.lightning.loss.origins import FIRST_ID, Origins
 
 WEIGHTS = "weights its terms unequally (class weights, pos_weight, a weight for each row or a mean within each row)"
 CONTRASTIVE = "has targets that are not data, as a contrastive loss has"
+HEADS = "weights its heads unequally"
+NO_SUM = "is not a sum or a mean of terms (a Dice loss or a root mean square is not)"
+BATCH_SCALE = "is scaled by a number that is computed from the batch"
 PENALTY = "has a penalty on the parameters"
 _ERRORS = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 
 
 @dataclass
-class Head:
-    """The parts that share a set of targets. Σ share · weight, over them, is the weight of one target."""
+class Unit:
+    """A term's weight in its own negative log-likelihood, such as 1 / (2σ²): a constant × the factors at `depths`."""
 
-    shares: dict[int, float]
-    copies: int
+    depths: frozenset[int] = frozenset()
+    constant: float = 1.0
+
+    def of(self, part: Part) -> float:
+        return self.constant * math.prod(factor.value for factor in part.factors if factor.depth in self.depths)
+
+
+@dataclass
+class Head:
+    """The parts that share a set of targets, by their index."""
+
+    units: dict[int, Unit]
+    uses: dict[int, int]  # How often each part holds each target.
+    pooled: bool  # The parts add up to one likelihood, where otherwise each is a copy of it.
+
+    @property
+    def copies(self) -> int:
+        return sum(self.uses.values())
 
     def divisor(self, parts: list[Part]) -> float:
         """The head's loss times this is its negative log-likelihood, summed over the batch."""
-        weight = sum(share * parts[index].weight for index, share in self.shares.items())
+        units = {index: unit.of(parts[index]) for index, unit in self.units.items()}
+        weight = sum(
+            self.uses[index] * parts[index].weight / (sum(units.values()) if self.pooled else unit)
+            for index, unit in units.items()
+            if unit
+        )
         return 1 / weight if weight else 0.0
 
     def terms(self, parts: list[Part]) -> float:
-        return max(parts[index].count for index in self.shares) if self.copies == 1 else self._copied(parts)
-
-    def _copied(self, parts: list[Part]) -> float:
-        return sum(parts[index].count for index in self.shares) / self.copies
+        return sum(parts[index].count for index in self.uses) / self.copies
 
 
 @dataclass
@@ -43,47 +75,66 @@ class Rule:
     penalties: list[int] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # Why the loss is no likelihood, each as "it ...".
     spans: dict[int, float] = field(default_factory=dict)  # What each part of a head was divided by, for one term.
+    countable: bool = True  # Otherwise a row counts as one term.
+    hidden_data: bool = False  # The loss is a mean over something that is not in the batch.
+    silent: list[int] = field(default_factory=list)  # Parts that a factor of zero switches off.
     undivided: list[int] = field(default_factory=list)  # Sums for which no such count was seen.
 
 
 def find_rule(parts: list[Part], origins: Origins, rows: int) -> Rule:
     rule = Rule()
     data = [index for index, part in enumerate(parts) if _is_from_batch(part, origins)]
-    if not data:
-        rule.faults.append("does not depend on the batch through any tensor")
+    if not data or not any(part.weight or not part.count for part in parts):  # A density, or no likelihood at all.
+        rule.countable, rule.hidden_data = False, any(part.averaged > 1 and part.weight for part in parts)
         return rule
     targets = {index: _targets(parts[index], origins) for index in data}
     scored = [index for index in data if targets[index] is not None or _is_likelihood(parts[index], origins)]
     scored = scored or data  # A density of the inputs themselves, such as a flow's.
-    written_out = not all(_is_likelihood(parts[index], origins) for index in scored)
+    written_out = any(targets[index] is None or not _is_likelihood(parts[index], origins) for index in scored)
+    groups = _sharing_targets({index: targets[index] for index in scored if parts[index].count})
+    rule.silent = [index for index, part in enumerate(parts) if part.count and not part.weight]
+    rule.silent = [index for index in rule.silent if index not in scored or [index] in groups]
     for index, part in enumerate(parts):
+        if index in rule.silent:
+            continue
         if index in scored:
             rule.faults += _faults(part, origins, whole=len(parts) >= rows)
         elif not (written_out and _is_normaliser(part, index in data)):
             rule.faults.append("has a penalty on the network's outputs" if index in data else PENALTY)
             rule.penalties += [index] * (index not in data)
-    filled = [index for index in scored if parts[index].count]
-    units, coefficients = {}, {}
-    for index in filled:
-        part = parts[index]
-        divisor, rest = _divisor(part, [parts[other] for other in scored], origins, rows)
-        rule.spans[index] = divisor / part.count
-        rule.undivided += [index] * (part.reduction == "Sum" and len(rest) == len(part.factors))
-        if _is_error(part) and not rest and not part.learned_scale:
-            raise SettingError(
-                "The training loss is a bare mean squared or absolute error, which implies a noise level that nobody "
-                "chose. Return the negative log-likelihood: mse / (2 * sigma**2) for a known noise sd sigma. "
-                "Or use BayesianModule(network, Normal()), which samples sigma too."
-            )
-        coefficients[index] = part.weight * divisor
-        units[index] = _unit(part, origins) or coefficients[index]
-    for group in _sharing_targets({index: targets[index] for index in filled}):
-        rule.heads.append(_head(group, parts, targets, units, origins, rule))
-    relative = [sum(coefficients[index] / units[index] for index in head.shares if units[index]) for head in rule.heads]
-    if not (_all_close(relative) or _all_close([head.divisor(parts) for head in rule.heads])):
-        rule.faults.append("weights its heads unequally")
+    coefficients = []
+    for group in groups:
+        if group[0] not in rule.silent:
+            units = {index: _count(index, parts, scored, origins, rows, rule) for index in group}
+            rule.heads.append(_head(units, parts, targets, origins, rule))
+            counted = {index: parts[index].weight * parts[index].count * rule.spans[index] for index in group}
+            coefficients.append(sum(counted[i] / units[i].of(parts[i]) for i in group if counted[i]))
+    if not (_all_close(coefficients) or _all_close([head.divisor(parts) for head in rule.heads])):
+        rule.faults.append(HEADS)
     rule.faults = list(dict.fromkeys(rule.faults))
+    rule.countable = not {CONTRASTIVE, NO_SUM, BATCH_SCALE} & set(rule.faults)
     return rule
+
+
+def _count(index: int, parts: list[Part], scored: list[int], origins: Origins, rows: int, rule: Rule) -> Unit:
+    """Tell a part's counts from the factors that belong to its likelihood."""
+    part = parts[index]
+    divisor, rest = _divisor(part, [parts[other] for other in scored], origins, rows)
+    rule.spans[index] = divisor / part.count
+    rule.undivided += [index] * (part.reduction == "Sum" and len(rest) == len(part.factors))
+    if _is_error(part) and not rest and not part.learned_scale:
+        raise SettingError(
+            "The training loss is a bare mean squared or absolute error, which implies a noise level that nobody "
+            "chose. Return the negative log-likelihood: mse / (2 * sigma**2) for a known noise sd sigma. "
+            "Or use BayesianModule(network, Normal()), which samples sigma too."
+        )
+    if known := _unit(part, origins):
+        return known
+    written = Unit(frozenset(factor.depth for factor in rest))
+    separate = math.isclose(written.of(part), part.weight * divisor, rel_tol=1e-3)
+    if separate and any(origins.depends_on_batch(factor.source) for factor in rest) and rows > 1:
+        rule.faults.append(BATCH_SCALE)
+    return written if separate else Unit(constant=part.weight * divisor)
 
 
 def _own_path(part: Part) -> tuple:
@@ -99,15 +150,13 @@ def _is_likelihood(part: Part, origins: Origins) -> bool:
     return _unit(part, origins) is not None
 
 
-def _unit(part: Part, origins: Origins) -> float | None:
-    """A term's weight in its own log-likelihood. Of a density that is written out, any factor may be a part."""
+def _unit(part: Part, origins: Origins) -> Unit | None:
+    """None for a density that is written out, to which any factor may belong."""
     picked = kind(part.node) in ("Gather", "Index") and any(map(is_log_probability, inputs(part.node)))
     if picked or kind(part.node) in (*NEGATIVE_LOGS, "LogSoftmax"):
-        return 1.0
+        return Unit()
     start = next((depth for depth, node in enumerate(part.path) if node in origins.likelihoods), None)
-    if start is None:
-        return None
-    return math.prod(factor.value for factor in part.factors if factor.node in part.path[start:])
+    return None if start is None else Unit(frozenset(range(start, len(part.path))))
 
 
 def _is_error(part: Part) -> bool:
@@ -131,18 +180,18 @@ def _faults(part: Part, origins: Origins, whole: bool) -> list[str]:
     of_logs = any(is_log_probability(node) or node in origins.likelihoods for node in below)
     of_logs |= name == "Mul" and {"Pow", "Log"} <= {kind(inner) for n in below for inner in (n, *inputs(n))}
     # One level for all terms passes if it is one over a count, as in (loss * mask / mask.sum()).sum().
-    levels = [factor.value * part.count for factor in part.factors if factor.node is None]
+    levels = [factor.value * part.count for factor in part.factors if factor.depth == LEVEL]
     labels, uneven = part.soft_labels, part.uneven
     if (ones_and_zeros := _written_out_labels(part, origins)) is not None:
         labels, total = ones_and_zeros[0], ones_and_zeros.sum(0)
         uneven |= bool(total.max() > 1.01 * total.min() and not ones_and_zeros.prod(0).any())
     found = {
         WEIGHTS: uneven or (known and not all(math.isclose(x, round(x), rel_tol=1e-3) for x in levels)),
-        "weights its heads unequally": (known and part.learned_scale) or (name in NEGATIVE_LOGS and part.sign < 0),
+        HEADS: (known and part.learned_scale) or (name in NEGATIVE_LOGS and part.sign < 0),
         "weights each term by how well it is predicted, as a focal loss does": reshaped and of_logs and not known,
         "smooths its labels": _is_smoothed(part, labels, origins),
         CONTRASTIVE: not origins.made_up.isdisjoint(part.path),
-        f"is not a sum or a mean of terms: it ends in {name}": not (part.reduction or whole),
+        NO_SUM: not (part.reduction or whole),
     }
     return [fault for fault, present in found.items() if present]
 
@@ -153,9 +202,9 @@ def _written_out_labels(part: Part, origins: Origins) -> Tensor | None:
         return None
     halves = [half for node in inputs(part.node) for half in parts_of(node, origins.device, "Mean")]
     weights = [
-        half.weights.flatten() * math.prod(factor.value for factor in half.factors if factor.node)
+        half.weights.flatten() * math.prod(factor.value for factor in half.factors if factor.depth != LEVEL)
         for half in halves
-        if half.weights is not None and kind(half.node) in ("Log", "Log1P", "LogSigmoid", "Softplus")
+        if half.weights is not None and kind(half.node) in LOGS
     ]
     return torch.stack(weights) if len(halves) == len(weights) == 2 and len(weights[0]) == len(weights[1]) else None
 
@@ -193,10 +242,10 @@ def _divisor(part: Part, scored: list[Part], origins: Origins, rows: int) -> tup
     slots = part.shape.numel()
     if part.reduction == "Sum":
         leading = [part.shape[:axis].numel() for axis in range(1, len(part.shape))]
-        if not take(part.count / divisor, slots / divisor, *part.mask_sizes, rows, *leading):
+        if not take(part.count / divisor, slots / divisor, *part.mask_sizes, *origins.totals, rows, *leading):
             # The count is mixed with a constant, as in sum / (2 * sigma**2 * len(y)).
-            if any(origins.depends_on_batch(factor.source) for factor in rest):
-                divisor *= (*part.mask_sizes, part.count)[0]
+            if total := next(filter(None, (origins.total_in(factor.source) for factor in rest)), None):
+                divisor *= total
             else:
                 divisor *= slots / divisor if slots in origins.sizes_asked else rows
     if (left := round(slots / divisor)) > 2:  # A 2 belongs to the Gaussian.
@@ -204,7 +253,11 @@ def _divisor(part: Part, scored: list[Part], origins: Origins, rows: int) -> tup
     averaged = all(any(math.isclose(f.value * len(scored), 1, rel_tol=1e-4) for f in p.factors) for p in scored)
     # Half of a square, with no other factor, is a Gaussian and no average of two heads.
     lone_square = len(rest) == 1 and kind(part.node) in ("Pow", "MseLoss")
-    if len(scored) > 1 and averaged and (not lone_square or (_is_error(part) and rest[0].node not in _own_path(part))):
+    if (
+        len(scored) > 1
+        and averaged
+        and (not lone_square or (_is_error(part) and part.path[rest[0].depth] not in _own_path(part)))
+    ):
         take(len(scored))
     return divisor, rest
 
@@ -240,28 +293,20 @@ def _sharing_targets(targets: dict[int, Tensor | None]) -> list[list[int]]:
 
 
 def _head(
-    group: list[int],
-    parts: list[Part],
-    targets: dict[int, Tensor | None],
-    units: dict[int, float],
-    origins: Origins,
-    rule: Rule,
+    units: dict[int, Unit], parts: list[Part], targets: dict[int, Tensor | None], origins: Origins, rule: Rule
 ) -> Head:
     """Copies of a target, such as mixup and augmentation make, count once together."""
     uses, distinct = {}, set()
-    for index in group:
+    for index in units:
         ids = targets[index]
         counts = torch.ones(1) if ids is None or not len(ids) else ids.unique(return_counts=True)[1]
         uses[index] = int(counts[0])
         distinct.add(len(counts))
         if counts.diff().any() or len(distinct) > 1:
             rule.faults.append("uses some of its targets more often than others")
-    alike = _all_close([units[index] for index in group]) and len({kind(parts[index].node) for index in group}) == 1
-    if alike or all(_is_likelihood(parts[index], origins) for index in group):
-        shares = {index: uses[index] / units[index] if units[index] else 0.0 for index in group}
-    else:  # Pieces of one density, or a weighted average of it over copies.
-        shares = {index: uses[index] / sum(units[other] for other in group) for index in group}
-    return Head(shares, sum(uses.values()))
+    kinds = {kind(parts[index].node) for index in units}
+    alike = len(kinds) == 1 and _all_close([unit.of(parts[index]) for index, unit in units.items()])
+    return Head(units, uses, pooled=not (alike or all(_is_likelihood(parts[index], origins) for index in units)))
 
 
 def _all_close(values: list[float]) -> bool:
