@@ -118,7 +118,8 @@ class Origins(TorchFunctionMode):
             self.likelihoods.add(node)
         if name in _LIKELIHOODS or name in _ERRORS:
             ids = self._ids.get(operands[1])
-            (self.made_up if operands[1] in self._invented else self.from_batch).add(node)
+            if operands[1] in self._invented:
+                self.made_up.add(node)
         if output in self._dependent:
             self.from_batch.add(node)
         if ids is not None:
