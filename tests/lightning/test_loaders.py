@@ -96,6 +96,8 @@ def test_sorted_rows_must_be_shuffled(rows):
 
 def test_unshuffled_rows_in_no_order_or_in_one_batch_run():
     assert run(data.DataLoader(data.TensorDataset(MIXED, torch.arange(200)), 10)).finished
+    one_hot = torch.eye(64)[torch.randint(64, (201,))]  # The last batch is a single row, and unlike any mean.
+    assert run(data.DataLoader(data.TensorDataset(torch.ones(201), one_hot), 100), "one-hot").finished
     assert run(data.DataLoader(SORTED, 200), "whole").finished
 
 

@@ -381,6 +381,22 @@ def test_a_module_with_a_lock_and_state_from_its_hooks_is_read_and_sees_no_trial
     assert module.seen == [0, 1]
 
 
+def test_a_step_may_take_its_labels_out_of_a_streams_batch():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(DATA)
+
+    class Popping(Theirs):
+        def training_step(self, batch, index):
+            return tokens(self.linear(batch["x"]), batch.pop("padded"))
+
+    assert fit(Popping(None), DataLoader(Stream(), 20), SGLD(0.01), steps=2, num_data=KEPT).finished
+    Stream.__len__ = lambda self: ROWS
+    assert (
+        fit(Popping(None), DataLoader(Stream(), 20), SGLD(0.01), steps=2, directory="sized").target["num_data"] == KEPT
+    )
+
+
 def test_a_compiled_module_is_read_as_the_plain_one():
     loader = DataLoader(DATA, 12, True, generator=torch.Generator().manual_seed(0))
     module = Theirs(None)

@@ -1,7 +1,8 @@
 """The general gradient source: Lightning's own loop, which keeps precision, accumulation and DDP its job."""
 
+import copy
 import math
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import torch
@@ -111,7 +112,7 @@ class ClosureSource(Source):
                 self._rows = extract_batch_size(batch)
             except Exception:  # It has no tensor, so batches count equally.
                 self._rows = 1
-        self._batch = batch
+        self._batch = copy.copy(batch) if isinstance(batch, Mapping) else batch  # The step may pop its labels.
         if not self._first_batch:
             return None
         self._first_batch, self._unit = False, self._nominal_rows or self._rows

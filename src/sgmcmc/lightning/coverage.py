@@ -58,13 +58,14 @@ def _observed(loader: DataLoader, sampler: Any, batch_size: int | None) -> Cover
     try:
         sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
         epochs = []
-        for epoch in range(2):
+        for epoch in range(3):
             getattr(sampler, "set_epoch", lambda epoch: None)(epoch)
             with seeded(epoch):
                 served = list(islice(sampler, 4 * len(whole) + 1))
             epochs.append([int(row) for row in (served if batch_size else (r for batch in served for r in batch))])
     except (TypeError, ValueError):  # It cannot be copied, or its keys are no row numbers.
         return Coverage([], batch_size)
+    del epochs[0]  # A sampler that has been resumed serves only the rest of it.
     first, second = map(Counter, epochs)
     size = batch_size or len(epochs[1]) / max(len(served), 1)
     order = epochs[0] if epochs[0] == epochs[1] else None
@@ -80,13 +81,13 @@ def _observed(loader: DataLoader, sampler: Any, batch_size: int | None) -> Cover
 
 
 def refuse_sorted(loader: DataLoader, order: Sequence[int], step_rows: float) -> None:
-    """An analysis of variance of each column, between stretches of the epoch that are at least a step long."""
-    blocks = min(BLOCKS, int(np.ceil(len(order) / step_rows)))
+    """An analysis of variance of each column, between stretches of the epoch that are a step long or more."""
+    blocks = min(BLOCKS, round(len(order) / step_rows))
     if blocks < 2:
         return
     places, columns = _columns(loader, order)
     columns = columns[:, np.isfinite(columns).all(0) & (columns.std(0) > 0)]
-    block = (places // max(step_rows, len(order) / blocks)).astype(int)
+    block = places * blocks // len(order)
     standard = (columns - columns.mean(0)) / columns.std(0)
     between = sum(standard[block == which].sum(0) ** 2 / (block == which).sum() for which in np.unique(block))
     # A row's own number is sorted, but it is no datum.

@@ -1,5 +1,6 @@
 """A training set's rows, to be made into batches of our choosing without touching the user's loader."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -49,7 +50,7 @@ def rows_of_batch(batch: Any, size: int) -> Rows:
 
     def load(rows: list[int]) -> Any:
         if rows == list(range(size)):
-            return batch
+            return copy.deepcopy(batch)  # The step may change it.
         plain = dict(batch) if isinstance(batch, Mapping) else batch
         return tree_map(lambda x: x[rows] if isinstance(x, Tensor) and x.shape[:1] == (size,) else x, plain)
 

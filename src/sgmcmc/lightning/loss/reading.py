@@ -171,7 +171,11 @@ class Reading:
         for index in rule.spans:
             before, after = once[index], twice[index]
             if after.shape.numel() > 3 * before.shape.numel() > 0:
-                rule.faults, rule.countable = [CONTRASTIVE], False
+                # Pairs of rows, unless the step picks its terms at random.
+                again = [self._parts(rows, few * copies, seed) or [] for seed in (1, 2) for copies in (1, 2)]
+                shapes = [[part.shape for part in parts] for parts in (once, twice, *again)]
+                if shapes == shapes[:2] * 3:
+                    rule.faults, rule.countable = [CONTRASTIVE], False
             elif index in rule.undivided and after.count > before.count > 0 and before.weight == after.weight:
                 raise SettingError(
                     "The training loss is summed over the batch, so lr would depend on the batch's size. "
