@@ -266,9 +266,9 @@ def test_a_given_num_data_wins_and_is_never_rescaled():
 
 
 def test_n_is_the_same_for_every_seed_and_batch_size_and_a_misread_run_does_not_resume():
-    loss, data = LIKELIHOODS["ignore_index"][0], DATA * 20
-    sizes = {run(loss, f"{size}", size, data=data, seed=size).target["num_data"] for size in (50, 64)}
-    assert len(sizes) == 1 and sizes.pop() == pytest.approx(20 * KEPT, rel=0.05)
+    loss, data = LIKELIHOODS["ignore_index"][0], DATA * 120
+    sizes = {run(loss, f"{size}", size, data=data, seed=size).target["num_data"] for size in (500, 640)}
+    assert len(sizes) == 1 and sizes.pop() == pytest.approx(120 * KEPT, rel=0.05)
     run(loss, num_data=ROWS)  # As a release that counted rows stored it.
     with pytest.raises(SettingError, match="different num_data"):
         run(loss, steps=10, ckpt_path="run/resume.ckpt")
@@ -391,10 +391,8 @@ def test_a_step_may_take_its_labels_out_of_a_streams_batch():
             return tokens(self.linear(batch["x"]), batch.pop("padded"))
 
     assert fit(Popping(None), DataLoader(Stream(), 20), SGLD(0.01), steps=2, num_data=KEPT).finished
-    Stream.__len__ = lambda self: ROWS
-    assert (
-        fit(Popping(None), DataLoader(Stream(), 20), SGLD(0.01), steps=2, directory="sized").target["num_data"] == KEPT
-    )
+    sized = type("Sized", (Stream,), {"__len__": lambda self: ROWS})()
+    assert fit(Popping(None), DataLoader(sized, 20), SGLD(0.01), steps=2, directory="sized").target["num_data"] == KEPT
 
 
 def test_a_compiled_module_is_read_as_the_plain_one():

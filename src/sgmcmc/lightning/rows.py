@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from sgmcmc.data.tensors import Batches
 
-MOST_ROWS = 512  # That are read before the run.
+MOST_ROWS = 4096  # That are read before the run.
+STREAM_ROWS = 512  # Fewer, since they are held in memory.
 
 
 @dataclass
@@ -36,7 +37,7 @@ def rows_of(loader: Any, used: Sequence[int], batch_size: int) -> Rows | None:
     if not (isinstance(loader, DataLoader) and loader.batch_sampler is not None and indices):
         return None
     if isinstance(loader.dataset, IterableDataset):
-        items = list(islice(loader.dataset, MOST_ROWS))
+        items = list(islice(loader.dataset, STREAM_ROWS))
         return Rows(list(range(len(items))), batch_size, lambda rows: [items[row] for row in rows], loader.collate_fn)
     return Rows(indices, batch_size, lambda rows: load_items(loader.dataset, rows), loader.collate_fn)
 

@@ -16,7 +16,7 @@ from sgmcmc.lightning.loss.trial import Trial, seeded
 from sgmcmc.lightning.rows import Rows, rows_of_batch
 from sgmcmc.sampling.settings import Settings
 
-SURVEY_WORK = 2**33  # Parameters × numbers in the rows from which N is estimated.
+SURVEY_WORK = 2**33  # Parameters × numbers in the rows from which N is estimated; beyond 512 rows, a 128th of it.
 ATTEMPTS = 32  # To meet again a branch that training_step takes at random.
 
 
@@ -144,7 +144,7 @@ class Reading:
         with seeded(0):
             numbers = sum(math.prod(getattr(leaf, "shape", ())) for leaf in tree_leaves(rows.load(rows.indices[:1])))
         work = max(1, numbers * sum(parameter.numel() for parameter in self.trial.module.parameters()))
-        indices, seen = rows.indices[: max(8, SURVEY_WORK // work)], []
+        indices, seen = rows.indices[: max(8, min(512, SURVEY_WORK // work), SURVEY_WORK // (128 * work))], []
         for seed, start in enumerate(range(0, len(indices), rows.batch_size)):
             batch = indices[start : start + rows.batch_size]
             if (parts := self._parts(rows, batch, seed)) is not None:
