@@ -170,9 +170,9 @@ def test_predict_says_what_loading_warns_of(capsys):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda area, zone, price: (area, zone.replace("south", "southern"), price), "'south' and is 'southern'"),
-        (lambda area, zone, price: (2 * int(area), zone, price), "the mean of area"),
-        (lambda area, zone, price: (area, zone, 2 * int(price)), "offset"),
+        (lambda area, zone, price: (area, zone.replace("south", "southern"), price), "southern"),
+        (lambda area, zone, price: (2 * int(area), zone, price), "different data"),
+        (lambda area, zone, price: (area, zone, 2 * int(price)), "different data"),
     ],
 )
 def test_resuming_on_changed_data_is_refused_before_anything_is_written(change, named):
@@ -182,7 +182,14 @@ def test_resuming_on_changed_data_is_refused_before_anything_is_written(change, 
     assert named in refusal(train, ["resume=hmc-sampling"])
 
 
-def test_so_is_a_change_to_a_held_out_row():
+def test_a_column_that_has_only_moved_is_no_change():
+    lines = Path("houses.csv").read_text(encoding="utf-8").splitlines()
+    Path("houses.csv").write_text("\n".join(",".join(line.split(",")[::-1]) for line in lines), encoding="utf-8")
+    train(["resume=hmc-sampling"])
+    assert list(summary("hmc-sampling")["parameters"])[:2] == ["intercept", "area"]
+
+
+def test_a_change_to_a_held_out_row_is_refused():
     from sgmcmc.data.table import Table
 
     train(["resume=hmc-sampling"])

@@ -61,7 +61,6 @@ def test_finished_seeds_count_and_a_copy_does_not():
     assert compared().cells()[1][1] == "2 of 3" and len(compared().copies) == 2
 
 
-@pytest.mark.xfail(strict=True, reason="the command does not yet look for refused runs, or use the stored schema")
 def test_every_run_has_its_verdict_and_the_reason():
     store("auto", 0.3, diagnostics={"r_hat": 1.002, "ess": 900.4})
     store("csgld", 0.3, verdict="convergence not shown", advice=["R-hat is 2.3: run more cycles."])

@@ -66,7 +66,6 @@ def test_the_page_says_what_was_fitted_and_gives_every_coefficient(run):
     assert "strongest" in [panel.title for panel in chain_pictures.parameters(run).panels]
 
 
-@pytest.mark.xfail(strict=True, reason="the command does not yet look for refused runs, or use the stored schema")
 def test_pictures_of_a_table_that_has_changed_are_right_or_named(run, monkeypatch):
     monkeypatch.setattr(chain_pictures, "MOST_PARAMETERS", 1)
     before, (header, *rows) = page("run"), Path("t.csv").read_text("utf-8").splitlines()
@@ -90,7 +89,6 @@ def test_no_colour_repeats():
     assert len({colour(place) for place in range(40)}) == 40
 
 
-@pytest.mark.xfail(strict=True, reason="the command does not yet look for refused runs, or use the stored schema")
 def test_a_sweeps_pictures_and_its_refused_runs():
     job = ["sampler=sgld", "sampler.temperature=1,30,-1", "sampler.chains=2", "trainer.max_steps=60"]
     with pytest.raises(SystemExit):

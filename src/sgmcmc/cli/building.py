@@ -1,5 +1,6 @@
 """A config's data, model and sampler as objects."""
 
+import copy
 import inspect
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 
 from sgmcmc.cli.config import Config
 from sgmcmc.cli.instantiating import call, factory_of, value_of
-from sgmcmc.data.tensors import TensorData, checksum
+from sgmcmc.data.tensors import TensorData
 from sgmcmc.errors import SettingError, SgmcmcError
 from sgmcmc.flavours import package_of
 from sgmcmc.runs.files import verify_checkpoint
@@ -28,19 +29,23 @@ def build_model(config: Config) -> tuple[Any, Any]:
     return module, prior
 
 
-def build_data(config: Config) -> Any:
-    """Bundled data are read at once, and their schema is added to the config for the model."""
-    data = call(config["data"], "data", data_dir=config["data_dir"]) if config.get("data") else None
+def build_data(config: Config, stored: Config | None = None) -> Any:
+    """Bundled data are read at once, and their schema is added to the config for the model.
+
+    A table is encoded as it was for the `stored` run, whatever this release would make of it.
+    """
+    known = {"schema": copy.deepcopy(stored["schema"])} if stored and stored.get("schema") else {}
+    data = call(config["data"], "data", data_dir=config["data_dir"], **known) if config.get("data") else None
     if isinstance(data, TensorData):
         data.seed = config["seed"]
         data.setup()
-        checksums = {name: checksum(split.inputs, split.targets) for name, split in data.splits.items()}
+        checksums = {name: split.fingerprint() for name, split in data.splits.items()}
         config["schema"] = data.schema | {"checksums": checksums}
     return data
 
 
 def rebuild(config: Config) -> tuple[Any, Any]:
-    data = build_data(config)
+    data = build_data(config, stored=config)
     return build_model(config)[0], data
 
 

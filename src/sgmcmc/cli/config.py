@@ -161,7 +161,12 @@ def _default(config: Config, key: str) -> Any:
     return None if parameter is None or parameter.default is parameter.empty else parameter.default
 
 
-def refuse_other_data(stored: Config, config: Config) -> None:
+def refuse_other_data(directory: Path, stored: Config, config: Config) -> None:
+    checksums = (config.get("schema") or {}).get("checksums")
+    if checksums and "checksums" not in (stored.get("schema") or {}) and (directory / files.MANIFEST).exists():
+        # Format 1 has only the training split's, in its manifest.
+        train = dict(files.leaves(files.read_json(directory / files.MANIFEST))).get("target.data") or checksums["train"]
+        stored = stored | {"schema": (stored.get("schema") or {}) | {"checksums": checksums | {"train": train}}}
     if difference := data_difference(stored, config):
         raise DataError(
             f"Cannot resume with different data ({difference}). Give the run the data that it began with, "

@@ -11,7 +11,7 @@ ENDINGS = (".csv", ".html", ".md", ".tex")  # Of what the commands write. No run
 def check_output(out: Path, runs: list[Path], inputs: list[Path]) -> None:
     if out.exists() and not out.is_file():
         raise SettingError(f"--out must name a file, and {out} is {'a folder' if out.is_dir() else 'none'}.")
-    configs = [files.read_config(run) for run in runs if (run / files.CONFIG).exists()]
+    configs = [files.read_config(run) for run in runs if out.exists() and (run / files.CONFIG).exists()]
     settings = [value for config in configs for _, value in files.leaves(config | {"schema": None})]
     for path in [*inputs, *(Path(value) for value in settings if isinstance(value, str))]:
         if out.exists() and _is_or_holds(path, out):

@@ -13,7 +13,7 @@ from sgmcmc.runs import files
 
 def report(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("sgmcmc report", description="Compare runs on one self-contained page.")
-    parser.add_argument("runs", type=Path, nargs="+", metavar="run", help="a run's folder, or a sweep's")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="run", help="a run's folder, or any folder above runs")
     parser.add_argument("--out", type=Path, required=True, help="FILE.html; or .csv, .md or .tex for the table alone")
     parser.add_argument("--best", action="store_true", help="of a swept method, keep only the best row on validation")
     parser.add_argument("--trust", action="store_true", help="let the runs' configs import code from elsewhere")
@@ -23,9 +23,9 @@ def report(arguments: list[str]) -> None:
         check_choice("--out's ending", suffix, ENDINGS)
         from sgmcmc.cli.building import rebuild
         from sgmcmc.report import comparison, page
-        from sgmcmc.report.runs import StoredRun
+        from sgmcmc.report.runs import StoredRun, runs_under
 
-        folders = dict.fromkeys(run.resolve() for given in options.runs for run in files.runs_in(given))
+        folders = dict.fromkeys(run.resolve() for given in options.runs for run in runs_under(given))
         check_output(options.out, list(folders), [])
         compared = comparison.Comparison(
             [StoredRun(run, lambda run: rebuild(configs.load(run, options.trust))) for run in folders]

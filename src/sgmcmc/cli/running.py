@@ -31,9 +31,9 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
     if not stored and ((directory / files.MANIFEST).exists() or checkpoint.exists()):
         raise taken  # On every rank, or the others would wait for the first.
     seed_everything(seed, workers=True, verbose=False)
-    data = build_data(config)
+    data = build_data(config, stored)
     if stored:
-        configs.refuse_other_data(stored, config)
+        configs.refuse_other_data(directory, stored, config)
     module, prior = build_model(config)
     trained = config["init_from"] and not checkpoint.exists()
     missing = load_weights(module, config["init_from"]) if trained else []
