@@ -27,6 +27,7 @@ tuned:
   prior_std: 1.0
   prior_precision: 1.0
   task: auto
+  missing: drop
   dropout: 0.0
   lr:
     sgd: 0.01

@@ -32,7 +32,7 @@ def sampled(path, test_rows):
         f"data.path={path}",
         "data.target=y",
         f"data.holdout={HOLDOUT}",
-        f"+data.test_rows={test_rows}",
+        f"data.test_rows={test_rows}",
     ]
     with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(io.StringIO()):
         train(["model=mlp", "sampler=auto", *table, f"hydra.run.dir={run}"])
@@ -42,7 +42,7 @@ def sampled(path, test_rows):
 
 def tuned_map(path, test_rows):
     """All the grid's networks train side by side."""
-    table = Table(path, "y", holdout=HOLDOUT, test_rows=test_rows)
+    table = Table(path, "y", holdout=HOLDOUT, test_rows=test_rows, collinear="keep")
     table.setup()
     offset, unit = table.schema["offset"], table.schema["unit"]
     data = {

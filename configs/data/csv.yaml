@@ -10,8 +10,8 @@ data:
   categorical: []  # columns to read as text, exactly as written
   ignore: []
   keep: []  # columns to use though they look like identifiers or add nothing
-  missing: ${oc.select:tuned.missing,drop}  # a row that lacks a number: drop, fill or refuse
-  collinear: ${oc.select:tuned.collinear,drop}  # constant and collinear features: drop or keep
+  missing: ${tuned.missing}  # a row that lacks a number: drop, fill or refuse
+  collinear: null  # constant and collinear features: drop or keep; null drops them under a flat prior
   decimal: null  # point or comma, where 1.651 could be either
   day_first: null  # true or false, where 01/02/2024 could be either
   test_rows: []  # the test set, counted from 0; holdout is then all for validation

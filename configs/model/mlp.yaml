@@ -11,5 +11,6 @@ model:
 tuned:
   steps: 20000
   chains: 4
+  missing: fill
   prior_std: 0.5
   lr: { sgd: 0.001, sgd_momentum: 0.0003 }

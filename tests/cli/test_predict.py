@@ -10,6 +10,7 @@ from PIL import Image
 from sgmcmc.cli.predict import predict
 from sgmcmc.cli.train import train
 from sgmcmc.data.new_inputs import read_inputs
+from sgmcmc.runs import files
 
 
 def predicted(*inputs):
@@ -44,7 +45,21 @@ def test_a_table_is_matched_by_name_from_the_runs_folder_alone():
         predict(["run", "new.csv", "--out", "new.csv"])
 
 
-def test_images_of_any_size_and_mode(small_data):
+@pytest.mark.parametrize(("model", "filled"), [("linear_regression", False), ("mlp", True)])
+def test_new_rows_are_treated_as_the_training_rows_were(model, filled, capsys):
+    rows = [f"{k},{'' if k == 1 else k % 7},{k % 5},{2 * (k % 5)},{k % 7 + k % 3}\n" for k in range(40)]
+    Path("t.csv").write_text(",x,z,twice,y\n" + "".join(rows))
+    job = ["data=csv", "data.path=t.csv", "data.target=y", "data.holdout=0", "sampler=sgd", "trainer.max_steps=5"]
+    train([*job, f"model={model}", "hydra.run.dir=run"])
+    features = files.read_config(Path("run"))["schema"]["features"]
+    assert features == (["x", "x is missing", "z", "twice"] if filled else ["x", "z"])
+    found = predicted("t.csv")
+    assert [row["column 1"] for row in found] == list(map(str, range(40)))
+    assert [bool(row["mean"]) for row in found[:3]] == [True, filled, True] and found[0]["mean"] == found[35]["mean"]
+    assert ("filled as in training: x" if filled else "No prediction for 1 of 40 rows") in capsys.readouterr().out
+
+
+def test_images_of_any_size_and_mode(small_data, capsys):
     train(["model=mnist_bnn", "sampler=sgd", "sampler.kernel.lr=0.5", "trainer.max_steps=30", "hydra.run.dir=run"])
     pixels = np.add.outer(np.arange(28) * 8, np.arange(28)).astype(np.uint8)
     plain, upright = Image.fromarray(pixels), Image.Exif()
@@ -55,9 +70,12 @@ def test_images_of_any_size_and_mode(small_data):
     Image.fromarray(pixels.astype(np.uint16) * 257).save("images/sixteen.png")
     plain.resize((280, 280)).convert("CMYK").save("images/large.jpg", quality=98)
     plain.rotate(90).save("images/turned.png", exif=upright)
-    read, names = read_inputs({"image": [1, 28]}, [Path("images")])
+    found = read_inputs({"image": [1, 28]}, [Path("images")])
+    read, names = found.inputs, found.labels
     assert len(read) == 7 and np.abs(read[:, 0].numpy().astype(int) - pixels).max() <= 3
+    Path("images/notes.pdf").write_bytes(b"%PDF-1.4")
     rows = predicted("images")
+    assert "notes.pdf: it is in no image format" in capsys.readouterr().out
     assert [row["file"] for row in rows] == names["file"]
     assert sum(float(rows[0][f"p({digit})"]) for digit in range(10)) == pytest.approx(1)
     Path("broken.png").write_bytes(b"no image")

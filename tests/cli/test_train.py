@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -174,6 +175,15 @@ def test_names_of_files_and_columns_need_no_quotes_of_hydras():
     Path("o'b (1).csv").write_text("x,Größe,Höhe,Price (EUR)\n" + rows, encoding="utf-8")
     table = ["data=csv", "data.path=o'b (1).csv", "data.target=Price (EUR)", "data.ignore=[Größe,'Höhe']"]
     assert list(run(*table, "sampler=sgld", *SHORT, directory="März")["parameters"]) == ["intercept", "x", "sigma"]
+
+
+def test_a_swept_list_gives_a_short_name_and_an_earlier_releases_folder_is_kept():
+    job = ["-m", "model=mlp", "sampler=sgd", "model.hidden=[3],[3,2]", "trainer.max_steps=3", "hydra.sweep.dir=sweep"]
+    train(job)
+    assert sorted(path.name for path in Path("sweep").glob("*/")) == ["mlp_sgd_hidden=3", "mlp_sgd_hidden=3+2"]
+    Path("sweep/mlp_sgd_hidden=3").rename(f"sweep/mlp_sgd_hidden=-3--{zlib.crc32(b'mlp_sgd_hidden=[3]'):08x}")
+    train(["resume=sweep"])
+    assert not Path("sweep/mlp_sgd_hidden=3").exists()
 
 
 def test_a_sweep_names_its_runs_and_logs_alike(capsys):

@@ -12,7 +12,7 @@ from helpers import real_data
 from scipy import stats
 
 from sgmcmc import Flat
-from sgmcmc.data.new_inputs import new_inputs
+from sgmcmc.data.new_inputs import read_inputs
 from sgmcmc.data.table import Table
 from sgmcmc.errors import SgmcmcError
 from sgmcmc.zoo.tabular import linear_model
@@ -52,7 +52,7 @@ def with_column(name, value):
 
 def predicted(table, text):
     Path("new.csv").write_text(text, encoding="utf-8")
-    return new_inputs(table.schema, [Path("new.csv")])
+    return read_inputs(table.schema, [Path("new.csv")])
 
 
 def short(value):

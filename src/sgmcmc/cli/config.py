@@ -66,6 +66,9 @@ def resolved(composed: DictConfig, hydra_config: Any) -> Config:
     config["names"] = {group: choices.get(group) for group in ("model", "data", "sampler", "variant")}
     if path := (config.get("data") or {}).get("path"):  # So that the run resumes from any folder.
         config["data"]["path"] = str(Path(str(path)).expanduser().absolute())
+    if (config.get("data") or {}).get("collinear", "") is None:
+        flat = (config["model"].get("prior") or {}).get(parts.TARGET) == "sgmcmc.Flat"
+        config["data"]["collinear"] = "drop" if flat else "keep"
     config["data_dir"] = str(Path(str(config["data_dir"])).expanduser().absolute())
     return config
 

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def predict(arguments: list[str]) -> None:
                 raise StoreError(f"{runs[0]} and {run} were fitted to different data ({difference}): choose one.")
         columns = _predictions(config, options)
         files.write_atomically(options.out, lambda path: _write(path, columns))
-    print(f"Wrote {len(next(iter(columns.values()))):,} predictions to {options.out}")
+    print(f"Wrote {sum(value != '' for value in columns['epistemic']):,} predictions to {options.out}")
 
 
 def _predictions(config: configs.Config, options: argparse.Namespace) -> dict[str, list[Any]]:
@@ -43,8 +44,10 @@ def _predictions(config: configs.Config, options: argparse.Namespace) -> dict[st
     if options.samples is not None:
         posterior = posterior.thinned(options.samples)
     module = build_model(config)[0]
-    inputs, identifiers = read_inputs(schema, options.inputs)
-    found = posterior.predict(module, inputs)
+    given = read_inputs(schema, options.inputs)
+    for note in given.notes:
+        print(note)
+    found = posterior.predict(module, given.inputs)
     if isinstance(found, ClassPrediction):
         classes = schema["classes"]
         results = {"class": [classes[index] for index in found.probabilities.argmax(1).tolist()]}
@@ -53,7 +56,12 @@ def _predictions(config: configs.Config, options: argparse.Namespace) -> dict[st
     else:
         results = {name: getattr(found, name).tolist() for name in ("mean", "sd", "aleatoric", "epistemic")}
         results |= {f"q{100 * level:02.0f}": values.tolist() for level, values in found.quantiles.items()}
-    return {f"{name} (input)" if name in results else name: values for name, values in identifiers.items()} | results
+    labels = {f"{name} (input)" if name in results else name: values for name, values in given.labels.items()}
+    return labels | {name: _with_gaps(iter(values), given.usable) for name, values in results.items()}
+
+
+def _with_gaps(values: Iterator[Any], usable: list[bool]) -> list[Any]:
+    return [next(values) if has_one else "" for has_one in usable]
 
 
 def _write(path: Path, columns: dict[str, list[Any]]) -> None:

@@ -22,7 +22,7 @@ def report(arguments: list[str]) -> None:
         suffix = options.out.suffix.lower()
         check_choice("--out's ending", suffix, ENDINGS)
         from sgmcmc.cli.building import rebuild
-        from sgmcmc.report import comparison, page
+        from sgmcmc.report import comparison, exports, page
         from sgmcmc.report.runs import StoredRun, runs_under
 
         folders = dict.fromkeys(run.resolve() for given in options.runs for run in runs_under(given))
@@ -31,8 +31,6 @@ def report(arguments: list[str]) -> None:
             [StoredRun(run, lambda run: rebuild(configs.load(run, options.trust))) for run in folders]
         )
         if options.best:
-            compared.rows = [row for row in compared.rows if row.best]
-        files.write_text(
-            options.out, page.render(compared) if suffix == ".html" else comparison.FORMATS[suffix](compared)
-        )
+            compared.rows = [row for row in compared.rows if not row.beaten]
+        files.write_text(options.out, page.render(compared) if suffix == ".html" else exports.FORMATS[suffix](compared))
     print(f"Wrote {options.out}")

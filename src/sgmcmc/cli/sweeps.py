@@ -32,8 +32,16 @@ def run_name(in_sweep: bool, *, _root_: DictConfig) -> str:
         key, _, value = str(override).lstrip("+~").partition("=")
         if (key in swept and key not in ("model", "sampler", "variant")) if in_sweep else key not in _NOT_IN_NAMES:
             parts.append(f"{key.rpartition('.')[2]}={value}")
-    name = "_".join(parts)
-    safe = re.sub(r"[^\w.=+-]", "-", name)[:120]
+    earlier = _folder_name("_".join(parts))
+    if in_sweep and Path(hydra.sweep.dir, earlier).is_dir():  # Release 0.1 spelt lists and quotes this way.
+        return earlier
+    name = "_".join(re.sub(r"""[]['\"]""", "", part).replace(",", "+") for part in parts)
+    return _folder_name(name, shortened=re.sub(r"=[^=]*/", "=", name))  # A file goes by its name alone.
+
+
+def _folder_name(name: str, shortened: str = "") -> str:
+    """A checksum keeps apart the names that had to be changed."""
+    safe = re.sub(r"[^\w.=+-]", "-", shortened or name)[:120]
     return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"
 
 

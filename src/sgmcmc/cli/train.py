@@ -106,8 +106,10 @@ def _start_or_continue(config: configs.Config, directory: Path, in_sweep: bool) 
     if not (directory / files.CONFIG).exists() or not (in_sweep or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"):
         return _start(config, directory, None, sweep)
     stored, summary = files.read_config(directory), sweeps.summary_of(directory)
+    # Release 0.1 had no such settings. Its runs go on by their stored schema, whatever these now say.
+    newer = [f"data.{key}" for key in ("missing", "collinear") if key not in (stored.get("data") or {})]
     try:
-        configs.refuse_changes(stored, config, configs.FREE_IN_SWEEP)
+        configs.refuse_changes(stored, config, (*configs.FREE_IN_SWEEP, *newer))
         if summary["status"] == "complete" and configs.same_length(stored, config):
             print("Finished already.")
             return summary

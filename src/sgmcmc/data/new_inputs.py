@@ -26,16 +26,7 @@ class NewInputs:
     notes: list[str]
 
 
-def read_inputs(schema: dict[str, Any], paths: list[Path]) -> tuple[Tensor, dict[str, list[str]]]:
-    found = new_inputs(schema, paths)
-    if not all(found.usable):
-        raise DataError(" ".join(found.notes))
-    for note in found.notes:
-        print(note)
-    return found.inputs, found.labels
-
-
-def new_inputs(schema: dict[str, Any], paths: list[Path]) -> NewInputs:
+def read_inputs(schema: dict[str, Any], paths: list[Path]) -> NewInputs:
     if "image" in schema:
         channels, size = schema["image"]
         images, notes = read_images(paths, channels, size)

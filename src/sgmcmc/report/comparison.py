@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sgmcmc.report.exports import FORMATS as FORMATS
 from sgmcmc.report.names import Settings, differences, settings_of
 from sgmcmc.report.runs import StoredRun
 from sgmcmc.report.text import METRIC_NAMES, number, with_error
@@ -38,10 +37,6 @@ class Row:
     swept: bool = False
     starred: bool = False
     beaten: bool = False
-
-    @property
-    def best(self) -> bool:
-        return not self.beaten
 
     @property
     def finished(self) -> list[StoredRun]:

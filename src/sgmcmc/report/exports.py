@@ -4,15 +4,12 @@ import csv
 import io
 import math
 import re
-from typing import TYPE_CHECKING
 
+from sgmcmc.report.comparison import Comparison
 from sgmcmc.report.text import spreadsheet_text
 
-if TYPE_CHECKING:
-    from sgmcmc.report.comparison import Comparison
 
-
-def as_csv(comparison: "Comparison") -> str:
+def as_csv(comparison: Comparison) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(
@@ -32,7 +29,7 @@ def as_csv(comparison: "Comparison") -> str:
     return text.getvalue()
 
 
-def as_markdown(comparison: "Comparison") -> str:
+def as_markdown(comparison: Comparison) -> str:
     header, *body = [[re.sub(r"([\\|<>\[\]*_`&])", r"\\\1", cell) for cell in row] for row in comparison.cells()]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *body])
 
@@ -49,7 +46,7 @@ _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
 }
 
 
-def as_latex(comparison: "Comparison") -> str:
+def as_latex(comparison: Comparison) -> str:
     header, *body = [
         " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in comparison.cells()
     ]
