@@ -50,7 +50,8 @@ def parameters(run: StoredRun) -> Picture:
         panels.append(panel := Panel(*pair, size=(3.4, 1.8)))
         every = -(-shown[worst].size // 4000)
         panel.axes.plot(*(shown[name].flatten()[::every] for name in pair), ".", ms=2, alpha=0.4, color=GREY)
-    caption = f"Traces of {chains} of {counted(run.posterior.num_chains, 'chain')}, and the most correlated pairs."
+    caption = f"Traces of {chains} of {counted(run.posterior.num_chains, 'chain')}."
+    caption += " The scatter plots are of the most correlated pairs." * bool(pairs)
     if len(shown) < len(found):
         caption += f" Of {len(found):,} parameters, these are the one with the highest R-hat and the strongest others."
     legend = {f"chain {chain + 1}": (colour(chain), "line") for chain in range(chains)}
@@ -63,9 +64,11 @@ def step_sizes(runs: dict[str, StoredRun], colours: dict[str, str]) -> Iterator[
     for name, run in runs.items():
         store = run.posterior.runs[0]
         lr = store.column("draw/step_size").numpy() * run.posterior.target["num_data"]
-        panel.axes.plot(*run.curve("sampler/lr"), lw=1, color=colours[name])
-        panel.axes.plot(store.column("draw/step").numpy(), lr, "o", ms=2, color=colours[name])
-        peaks.append(lr.max())
+        kept = np.stack([store.column("draw/step").numpy(), lr])
+        known = np.unique(np.hstack([kept, run.curve("sampler/lr")]), axis=1)  # The log alone can miss whole cycles.
+        panel.axes.plot(*known, lw=1, color=colours[name])
+        panel.axes.plot(*kept, "o", ms=2, color=colours[name])
+        peaks.append(known[1].max())
     if max(peaks) > 30 * min(peaks) > 0:
         panel.axes.set_ylim(min(peaks) / 30, 2 * max(peaks))  # A cycle's end goes to 0.
         panel.logarithmic("y")

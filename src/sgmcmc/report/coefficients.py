@@ -80,9 +80,8 @@ def _meaning(run: StoredRun) -> tuple[str, str]:
         return "", "value"
     target = scale = schema.get("target", "y")
     if classes := schema.get("classes"):
-        scale = (
-            f"the log odds of {target}={classes[1] if len(classes) == 2 else 'the named class'} against {classes[0]}"
-        )
+        outcome = f"{target}={classes[1]}" if len(classes) == 2 else "the named class"
+        scale = f"the log odds of {outcome} against {target}={classes[0]}"
     elif str(run.target.get("likelihood")).startswith(("Poisson", "NegativeBinomial")):
         scale = f"the logarithm of the expected {target}"
     meaning = f"A coefficient is the change in {scale} for one unit of its column."

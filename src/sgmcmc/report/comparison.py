@@ -143,11 +143,10 @@ def _data_names(runs: list[StoredRun]) -> dict[StoredRun, str]:
     names: dict[str, str] = {}
     for run, key in keys.items():
         given = run.config.get("names", {})
-        kinds.setdefault(given.get("data") or given.get("model") or "data given in Python", {}).setdefault(key, run)
+        kind = run.file_name or given.get("data") or given.get("model") or "data given in Python"
+        kinds.setdefault(kind, {}).setdefault(key, run)
     for kind, sets in kinds.items():
         apart = differences([dict(settings_of(run.data_settings)) for run in sets.values()])
-        for (key, run), words in zip(sets.items(), apart, strict=True):
-            others = [word for word in words if word != run.file_name]
-            names.setdefault(key, " ".join([run.file_name or kind, *others]))
+        names = {key: " ".join([kind, *words]) for key, words in zip(sets, apart, strict=True)} | names
     taken = list(names.values())  # A file may have changed between runs.
     return {run: names[key] + f" ({key[:8]})" * (taken.count(names[key]) > 1) for run, key in keys.items()}

@@ -53,6 +53,8 @@ def winner(rows: list[Row]) -> str:
         )
     else:
         text = f"Only {first.name} can be ranked. Its validation NLL is {first.cell(SCORE)}."
+    if first.verdict != PASSED:
+        text += f" The verdict on {first.name} is “{first.verdict}”."
     if lower := [row.name for row in rows if row.score < first.score]:
         text += f" Lower still, but unreliable and so not ranked: {listed(lower, 3)}."
     return f"{text} {_test_scores(first)}"

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import PurePath
 from typing import Any
 
 from sgmcmc.runs.parts import TARGET
@@ -25,7 +24,7 @@ def settings_of(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
 def differences(group: list[Settings]) -> list[list[str]]:
     """For each member, as few `key=value` as tell it from the others. What follows from another value is left out."""
     keys = list(dict.fromkeys(key for settings in group for key in settings))
-    keys.sort(key=lambda key: key.startswith(("trainer.", "data.")))  # These often follow from the model or sampler.
+    keys.sort(key=lambda key: key.startswith(("trainer.", "data.", "path")))  # These say least, or follow from others.
     swept = [key for key in keys if len({settings.get(key) for settings in group}) > 1]
     ends = [key.rpartition(".")[2] for key in swept]
     names = []
@@ -36,16 +35,8 @@ def differences(group: list[Settings]) -> list[list[str]]:
             if len(alike) < len(rivals) and key in own:
                 words.append(f"{end if ends.count(end) == 1 else key}={own[key]}")
             rivals = alike
-        names.append([_without_folders(word, group) for word in words])
+        names.append(words)
     return names
-
-
-def _without_folders(word: str, group: list[Settings]) -> str:
-    key, _, value = word.partition("=")
-    if key != "path":
-        return word
-    name, paths = PurePath(value).name, {text for settings in group for text in settings.values()}
-    return name if sum(PurePath(path).name == name for path in paths) == 1 else value
 
 
 def _typed(value: Any) -> str:
