@@ -1,71 +1,143 @@
-"""How often the verdict flags wrong runs and right ones, on regressions whose posterior has a closed form.
+"""How often the verdict passes wrong runs and flags right ones, on a zoo of models whose posterior is known.
 
-python scripts/check_verdicts.py [--seeds 2]
+python scripts/check_verdicts.py MODELS_JSON [--half fixing|held-out] [--untuned] [--log runs.jsonl]
+
+MODELS_JSON has posteriordb's data and reference means and sds for eight_schools, arK, epilepsy and radon. Each model is
+run with every kernel, under every schedule, with steps from far too small to far too large, on resident data and, as
+three pooled runs, in Lightning's loop. With --untuned it gets only `sgmcmc.sample` with no settings.
 """
 
 import argparse
-import itertools
-import logging
+import json
+import random
 import tempfile
+import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from scipy import special
 from torch.utils.data import DataLoader, TensorDataset
+from verdict_zoo.models import problems
 
-from sgmcmc import SGHMC, SGLD, DivergenceError, Flat, Sampler
-from sgmcmc.zoo.tabular import linear_model
+import sgmcmc
+from sgmcmc import BAOAB, HMC, SGHMC, SGLD, SGNHT, Constant, Cyclical, Metropolis, NaiveSGHMC, Polynomial, Posterior
+from sgmcmc.flavours import quiet_lightning
 
-PROBLEMS = [(60, 2, 0.0), (400, 6, 0.7)]  # Rows, columns, and the columns' correlation.
-KERNELS = [SGLD(lr) for lr in (3e-4, 3e-3, 0.02, 0.1)] + [SGHMC(lr) for lr in (3e-5, 5e-4, 4e-3, 0.03)]
-BATCH_SIZES = [4, 16, 60]
-
-
-def problem(rows, columns, correlation, seed):
-    """The data, and the exact sds of the intercept, the slopes and sigma."""
-    random = np.random.default_rng(seed)
-    x = random.multivariate_normal(np.zeros(columns), correlation + (1 - correlation) * np.eye(columns), rows)
-    y = x @ random.normal(0, 0.5, columns) + random.normal(0, 0.7, rows)
-    design, freedom = np.column_stack([np.ones(rows), x]), rows - columns - 2
-    variance = np.linalg.lstsq(design, y)[1][0] / (freedom - 2)
-    sigma = (variance * (freedom - 2) / 2) ** 0.5 / special.poch(freedom / 2 - 0.5, 0.5)
-    sds = np.sqrt([*variance * np.linalg.inv(design.T @ design).diagonal(), variance - sigma**2])
-    return TensorDataset(torch.from_numpy(x), torch.from_numpy(y)), sds
+SCHEDULES = [Constant(), Constant(), Polynomial(), Cyclical(4), Cyclical(40), Cyclical(10, noise_throughout=True)]
 
 
-def error_and_alarm(data, sds, kernel, batch_size, seed):
-    columns = data.tensors[0].shape[1]
-    schema = {"features": list("abcdef")[:columns], "means": [0] * columns, "scales": [1] * columns}
-    with tempfile.TemporaryDirectory() as run:
-        sampler = Sampler(kernel, chains=16, samples=100, directory=run, seed=seed, verbose=False)
-        quiet = {f"enable_{part}": False for part in ("checkpointing", "progress_bar", "model_summary")}
-        trainer = pl.Trainer(max_steps=1500, callbacks=[sampler], logger=False, **quiet)
-        trainer.fit(linear_model(schema | {"offset": 0, "unit": 1}, Flat()), DataLoader(data, batch_size))
-    ratios = np.array([found["sd"] for found in sampler.summary["parameters"].values()]) / sds
-    return ratios, bool(sampler.summary["warnings"])
+class StepByStep(pl.Callback):
+    """Sends a run through Lightning's own loop."""
+
+    def on_train_batch_end(self, *arguments):
+        pass
+
+
+def settings(problem, name):
+    """Steps are multiples of the smallest posterior variance, and a tenth of it is about right."""
+    choose, rows = random.Random(name).choice, 1 if problem.y is None else len(problem.y)
+    unit, batches = (
+        rows * min(float(min(problem.sds)) ** 2, 1.0),
+        [None] if rows == 1 else [rows, rows // 4, max(2, rows // 16)],
+    )
+    for batch_size in dict.fromkeys(batches):
+        yield {"batch_size": batch_size, "steps": 1500}
+    yield {"steps": 60}
+    for kernel in (HMC(leapfrog_steps=4), HMC(leapfrog_steps=4, correction=False), NaiveSGHMC(leapfrog_steps=3)):
+        yield {
+            "kernel": kernel,
+            "steps": 300,
+            "batch_size": batches[len(batches) // 2],
+            "mass": choose([None, "dense"]),
+        }
+    yield {"kernel": Metropolis(), "steps": 1500}
+    yield {"kernel": Metropolis(0.02 * (unit / rows) ** 0.5), "steps": 500}
+    for kernel in (SGLD, SGHMC, BAOAB, SGNHT):
+        for factor in (0.002, 0.05, 0.2, 0.8, 3):
+            lr = factor * unit * (1 if kernel is SGLD else 0.3)
+            yield {"kernel": kernel(lr), "steps": 1500, "schedule": choose(SCHEDULES), "batch_size": choose(batches)}
+    for kernel in [None, SGLD(0.3 * unit), SGHMC(0.1 * unit, 0.7), SGHMC(0.3 * unit)] if rows > 1 else []:
+        yield {
+            "kernel": kernel,
+            "steps": 1200,
+            "schedule": choose(SCHEDULES),
+            "batch_size": choose(batches),
+            "loop": True,
+        }
+
+
+def run(problem, folder, seed, loop=False, **options):
+    torch.manual_seed(seed)
+    if not loop:
+        chains = {"chains": 16} if options else {}
+        return sgmcmc.sample(problem.make(), problem.x, problem.y, directory=folder, verbose=False, **chains, **options)
+    steps, loader = (
+        options.pop("steps"),
+        DataLoader(TensorDataset(problem.x, problem.y), options.pop("batch_size"), True),
+    )
+    for chain in range(3):
+        model, sampler = problem.make(), sgmcmc.Sampler(directory=f"{folder}/{chain}", verbose=False, **options)
+        for parameter in model.parameters():
+            parameter.data += 0.1 * torch.rand_like(parameter)
+        off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+        pl.Trainer(max_steps=steps, callbacks=[sampler, StepByStep()], accelerator="cpu", **off).fit(model, loader)
+    return Posterior.load(folder)
+
+
+def outcome(problem, seed, options):
+    started = time.process_time()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            posterior = run(problem, folder, seed, **options)
+        except sgmcmc.DivergenceError:
+            return {"verdict": "diverged"}
+        sd, mean = (x.numpy() for x in torch.std_mean(problem.read(posterior).flatten(0, 1).double(), 0))
+        summary = posterior.summary
+    ratios, diagnostics = sd / np.array(problem.sds), summary["diagnostics"]
+    return {
+        "verdict": summary["verdict"],
+        "mean": float(np.abs((mean - np.array(problem.means)) / np.array(problem.sds)).max()),
+        "sd": float(ratios[np.abs(np.log(ratios + 1e-30)).argmax()]),
+        "ess": diagnostics.get("ess") or 0,
+        "seconds": time.process_time() - started,
+        "why": (summary["warnings"] + summary["advice"])[:1],
+    }
+
+
+def tally(title, results):
+    ended = [r for r in results if r["verdict"] != "diverged"]
+    wrong = [r["verdict"] for r in ended if r["mean"] > 0.5 or not 1 / 1.3 <= r["sd"] <= 1.3]
+    right = [r["verdict"] for r in ended if r["mean"] < 0.15 and abs(r["sd"] - 1) < 0.1 and r["ess"] >= 400]
+    print(f"{title}: {len(results)} runs, of which {len(results) - len(ended)} stopped as diverged")
+    for name, verdicts in [("wrong", wrong), ("right", right)]:
+        print(f"  {len(verdicts)} {name}:", ", ".join(f"{verdicts.count(v)} {v}" for v in sorted(set(verdicts))))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("posteriordb", type=Path)
+    parser.add_argument("--half", choices=["fixing", "held-out"])
+    parser.add_argument("--models", nargs="*")
+    parser.add_argument("--untuned", action="store_true")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--log", type=argparse.FileType("w"), default="-", help="gets a line for each run")
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)
-    wrong, right, between, stopped = [], [], [], 0
-    for seed, shape, kernel, batch_size in itertools.product(
-        range(parser.parse_args().seeds), PROBLEMS, KERNELS, BATCH_SIZES
-    ):
-        try:
-            ratios, alarm = error_and_alarm(*problem(*shape, seed), kernel, batch_size, seed)
-        except DivergenceError:
-            stopped += 1
-            continue
-        is_wrong, is_right = np.abs(np.log(ratios)).max() > np.log(1.5), np.abs(ratios - 1).max() < 0.1
-        (wrong if is_wrong else right if is_right else between).append(alarm)
-    for name, alarms in [("an sd off by over 1.5×", wrong), ("every sd within 10 %", right), ("neither", between)]:
-        print(f"{name}: {sum(alarms)} of {len(alarms)} runs flagged")
-    print(f"stopped as diverged: {stopped}")
+    for title, half in zip(["fixing", "held-out"], problems(options.posteriordb), strict=True):
+        results = []
+        for name, problem in half.items() if options.half in (None, title) else []:
+            chosen = (
+                [] if name not in (options.models or half) else [{}] if options.untuned else settings(problem, name)
+            )
+            for index, setting in enumerate(chosen):
+                with quiet_lightning():
+                    results.append(outcome(problem, 1000 * options.seed + index, setting))
+                line = {"model": name, **results[-1], "settings": str(setting)}
+                print(json.dumps(line, ensure_ascii=False), file=options.log, flush=True)
+        if results:
+            tally(title, results)
 
 
 if __name__ == "__main__":

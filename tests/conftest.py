@@ -35,3 +35,9 @@ def small_data(monkeypatch):
     monkeypatch.setattr(images, "VALIDATION", 4)
     table = torch.cartesian_prod(torch.arange(60), torch.arange(40))
     monkeypatch.setattr(movielens.MovieLens, "_read", lambda self: torch.cat([table, table[:, :1] % 5 + 1], 1).numpy())
+
+
+@pytest.fixture
+def as_recorded(monkeypatch):
+    """The recording runs as it is, without the slow compiler, and must still pass the check against plain steps."""
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *arguments, **options: graph)

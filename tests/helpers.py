@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from sgmcmc import BayesianModule, Categorical, Gaussian, Normal, Posterior, Sampler
+from sgmcmc import BayesianModule, Categorical, Gaussian, Normal, Posterior, Sampler, sample
 
 ROOT = Path(__file__).parents[1]
 real_data = pytest.mark.skipif("SGMCMC_DATA" not in os.environ, reason="SGMCMC_DATA is not set")
@@ -161,3 +161,35 @@ def class_data(size=60):
 
 def class_loader(**options):
     return DataLoader(class_data(), **{"batch_size": 16, "shuffle": True} | options)
+
+
+class Named(nn.Module):
+    """Parameters by name, and a function of them and the inputs."""
+
+    def __init__(self, function, **start):
+        super().__init__()
+        self.function = function
+        for name, value in start.items():
+            setattr(self, name, nn.Parameter(torch.as_tensor(value).float()))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def prior_only(prior, **start):
+    """A model whose data say nothing, with those data."""
+    network = Named(lambda m, x: 0 * x + 0 * next(m.parameters()).sum(), **start)
+    return BayesianModule(network, Normal(1.0), prior), torch.zeros(4), torch.zeros(4)
+
+
+def sampled(*arguments, **options):
+    return sample(*arguments, **{"directory": "run", "seed": 0, "verbose": False} | options)
+
+
+def independent_draws(*arguments, **options):
+    """The ends of many short chains."""
+    return sampled(*arguments, **{"chains": 1500, "steps": 250, "burn_in": 0.7, "samples": 1} | options)
+
+
+def said(posterior):
+    return " ".join(posterior.summary["warnings"] + posterior.summary["advice"])

@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT, summary
 
 from sgmcmc import Posterior
+from sgmcmc.cli.report import report
 from sgmcmc.cli.train import train
 
 THEIR_DATA = """
@@ -21,8 +22,29 @@ class Data(pl.LightningDataModule):
 """
 
 
+RELEASED = ROOT / "tests/stored_runs/release-0.1-docs"
+
+
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
+
+
+@pytest.mark.parametrize("page", ["own-module", "kernels"])
+def test_the_programs_that_release_0_1_showed_are_among_those_run_here(page):
+    for language in ("python", "yaml", "sh"):
+        assert blocks(RELEASED / f"{page}.txt", language) == blocks(f"{page}.md", language)
+
+
+def test_ones_own_priors_and_likelihood():
+    names = {"__name__": "__main__"}
+    exec("\n".join(blocks("own-model.md", "python")), names)
+    posterior, tau = names["posterior"], names["tau"]
+    assert posterior.verdict == "no problem found" and posterior.summary["diagnostics"]["ess"] >= 2000
+    for draws, mean, sd in [(tau, 3.602, 3.198), (posterior.draws("mu"), 4.411, 3.309)]:  # posteriordb's reference.
+        assert abs(draws.mean() - mean) < 0.15 * sd and abs(draws.std() / sd - 1) < 0.1
+    assert tau.min() > 0 and names["scores"]["coverage"] == 1 and names["prediction"].sd.shape == (8,)
+    report([str(posterior.runs[0].directory), "--out", "report.html"])
+    assert "tau" in Path("report.html").read_text(encoding="utf-8")
 
 
 def follow_command_line(page, monkeypatch):

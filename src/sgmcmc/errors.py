@@ -36,9 +36,11 @@ def check_number(
         raise SettingError(f"{name} must be {wanted}, not {value}.")
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
+def check_count(name: str, value: object, least: int = 1, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise SettingError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if int(value) > most:
+        raise SettingError(f"{name} must be at most {most:,}, not {value:,}.")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -53,3 +55,7 @@ def check_unchanged(before: Mapping[str, object], now: Mapping[str, object]) -> 
                 f"Cannot resume with a different {name}: the run has {value}, and now it is {now.get(name)}. "
                 "Leave it as it was, or start a new run in another folder."
             )
+
+
+class VerdictWarning(UserWarning):
+    """Draws that are known not to be the Bayesian posterior's."""

@@ -3,6 +3,10 @@
 The two packages hold the same code, but each Trainer accepts only its own classes.
 """
 
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from inspect import getmembers, isfunction
@@ -59,3 +63,23 @@ def overrides(value: object, method: str, *base_names: str) -> bool:
     """Whether `method` comes from the instance or from a class other than the named ones."""
     owner = next((base for base in type(value).__mro__ if method in vars(base)), None)
     return method in vars(value) or (owner is not None and owner.__name__ not in base_names)
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """For a Trainer that the user did not make, and whose advice they could not follow."""
+    names = ["pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"]
+    loggers = [logging.getLogger(f"{name}{part}") for name in names for part in ("", ".utilities.rank_zero")]
+    loggers.append(logging.getLogger("torch.utils.cpp_extension"))
+    levels = [logger.level for logger in loggers]
+    texts = ["have no `val_dataloader`", "does not have many workers", "smaller than the logging interval", "LeafSpec"]
+    with warnings.catch_warnings():
+        for text in [*texts, "GPU available but not used", "`srun` command is available"]:
+            warnings.filterwarnings("ignore", f".*{text}")
+        for logger in loggers:
+            logger.setLevel(logging.ERROR if "torch.utils" in logger.name else max(logger.level, logging.WARNING))
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

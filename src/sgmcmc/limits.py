@@ -12,7 +12,9 @@ LIMITS: dict[str, Callable[[str, object], None]] = {
     **dict.fromkeys(["lr", "epsilon", "scale", "initial_sd", "sd_rate"], _POSITIVE),
     **dict.fromkeys(["temperature", "checkpoint_seconds", "b_hat"], _NOT_NEGATIVE),
     **dict.fromkeys(["momentum", "holdout"], _FRACTION),
-    **dict.fromkeys(["samples", "chains", "num_data", "batch_size", "leapfrog_steps", "resample_every"], check_count),
+    **dict.fromkeys(["until_ess", "num_data", "batch_size", "leapfrog_steps", "resample_every"], check_count),
+    "chains": partial(check_count, most=100_000),
+    "samples": partial(check_count, most=1_000_000),
     "burn_in": lambda name, value: _FRACTION(f"{name}, a fraction of the run,", value),
     "seed": partial(check_count, least=0),
 }

@@ -47,7 +47,7 @@ def check_kernel(
     and variance, within 4.5 standard errors plus the fraction `bias` that a finite step may cost.
     """
     random = torch.Generator().manual_seed(seed)
-    if not isinstance(kernel, CorrectedKernel):
+    if not kernel.proposes:
         _check_manners(kernel, step_size, random)
     for target, temperature in [(_GAUSSIAN, 1.0), (_GAUSSIAN, 0.25), (_QUARTIC, 1.0)]:
         sd = target.variance(temperature) ** 0.5
@@ -57,8 +57,10 @@ def check_kernel(
             if isinstance(kernel, CorrectedKernel):
                 kernel.transition(state, target, *numbers, random, 0.0)
             else:
+                if state.energy is not None:
+                    state.energy.copy_(target.energy(state.position))
                 kernel.update(state, target.gradient(state.position), *numbers, torch.randn(SHAPE, generator=random))
-        draws = state.position.flatten().double() / sd
+        draws = kernel.point(state).flatten().double() / sd
         for moment, values, exact in [("mean", draws, 0), ("variance", draws.square(), 1)]:
             found, error = values.mean().item(), values.std().item() / len(values) ** 0.5
             if not abs(found - exact) <= STANDARD_ERRORS * error + bias:
@@ -82,7 +84,7 @@ def _check_manners(kernel: Kernel, step_size: float, random: torch.Generator) ->
         return state
 
     def same(first: State, second: State) -> bool:
-        return all(map(torch.equal, tree_leaves(vars(first)), tree_leaves(vars(second))))
+        return all(map(torch.equal, *(filter(torch.is_tensor, tree_leaves(vars(s))) for s in (first, second))))
 
     used = copy.deepcopy(kernel)
     if not same(after_three_steps(used, 1, noise), after_three_steps(used, 1, noise)):

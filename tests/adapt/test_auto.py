@@ -28,10 +28,10 @@ def test_a_large_regression_on_reshuffled_batches_gets_a_constant_step_that_keep
 
 def test_a_small_model_gets_chains_a_dense_mass_and_control_variates():
     problem = Conjugate(size=1000, outputs=10)
-    posterior = fit(problem.bayesian(), problem.loader(8), None, steps=500)
+    posterior = fit(problem.bayesian(), problem.loader(8), None, steps=1000)
     assert problem.matches(posterior), problem.found
     assert "mass=dense sampler.control_variates=true sampler.chains=16" in summary()["chosen"]
-    assert summary()["gradients"] > 2 * 16 * 500 and summary()["verdict"] == "no problem found"
+    assert summary()["gradients"] > 2 * 16 * 1000 and summary()["verdict"] == "no problem found"
 
 
 def test_a_density_that_is_not_gaussian_is_sampled_all_the_same():
@@ -61,17 +61,17 @@ def test_the_printed_overrides_repeat_the_run(capsys):
 
 
 def test_the_warm_up_backs_off_from_divergence(monkeypatch):
-    apply = online.OnlineTuner.apply
+    settings = online.OnlineTuner.settings
 
-    def reckless(tuner, chain, geometry):
+    def reckless(tuner, setup, geometry):
         geometry.largest_step, geometry.noise = 3000 * geometry.largest_step, 0.0
-        apply(tuner, chain, geometry)
+        return settings(tuner, setup, geometry)
 
-    monkeypatch.setattr(online.OnlineTuner, "apply", reckless)
+    monkeypatch.setattr(online.OnlineTuner, "settings", reckless)
     problem = Conjugate(outputs=2)
-    posterior = fit(Regression(problem), problem.loader(100), None, steps=1000, prior=problem.prior)
+    posterior = fit(Regression(problem), problem.loader(100), None, steps=600, prior=problem.prior)
     assert posterior.finished and posterior.draws("linear.weight").abs().max() < 1
-    assert torch.load("run/resume.ckpt")["callbacks"]["Sampler"]["chain"]["tuning"]["retries"] > 0
+    assert torch.load("run/resume.ckpt")["callbacks"]["Sampler"]["adapters"]["OnlineTuner"]["retries"] > 0
 
 
 @pytest.mark.parametrize(
@@ -92,14 +92,15 @@ def test_the_verdict_tells_a_wrong_run_from_a_right_one(kernel, batch_size, alar
 def test_a_strangers_hot_chain_is_told_so():
     problem = Conjugate()
     fit(Regression(problem), problem.loader(4), SGHMC(0.003), steps=300, prior=problem.prior)
-    assert "× the target temperature: lower lr or raise the batch size" in " ".join(summary()["warnings"])
+    assert "× the target's, above 1.5: lower lr or raise the batch size" in (warned := " ".join(summary()["warnings"]))
+    assert "raise lr" not in warned
 
 
 @pytest.mark.parametrize(("lr", "cold"), [(0.001, True), (0.1, False)])
 def test_a_large_model_that_has_not_spread_out_is_told_so(lr, cold):
     problem = Conjugate(outputs=10_000, sigma=5.0)
     fit(problem.bayesian(), problem.loader(100), SGLD(lr), steps=100, burn_in=0.4)
-    assert ("have spread to only" in " ".join(summary()["advice"])) == cold
+    assert ("The configurational temperature is 0." in " ".join(summary()["advice"])) == cold
 
 
 def test_arviz_agrees_with_the_summary():

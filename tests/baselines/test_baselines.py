@@ -37,7 +37,9 @@ def test_swag_draws_have_the_iterates_mean_and_covariance():
     draws = fit(problem.bayesian(), problem.loader(5), SWAG(0.02, 0.5), steps=3200, samples=3000).draws("weight")[
         0, :, 0
     ]
-    iterates = torch.cat(torch.load("run/resume.ckpt", "cpu")["callbacks"]["Sampler"]["chain"]["tuning"]["iterates"])
+    iterates = torch.cat(
+        torch.load("run/resume.ckpt", "cpu")["callbacks"]["Sampler"]["adapters"]["SwagCollector"]["iterates"]
+    )
     covariance = (iterates.T.cov() + iterates.var(0).diag()) / 2
     white = (draws - iterates.mean(0)) @ torch.linalg.cholesky(covariance.inverse())
     assert len(iterates) == 20 and errors_from(white, 0) < 4 and errors_from(white.square(), 1) < 4

@@ -30,7 +30,7 @@ from sgmcmc import (
     Polynomial,
 )
 from sgmcmc.data.tensors import Batches, Split
-from sgmcmc.engine.recorded.steps import FastSteps
+from sgmcmc.engine.recorded.steps import RecordedSteps
 from sgmcmc.errors import SettingError
 from sgmcmc.zoo.densities import CorrelatedGaussian
 
@@ -84,7 +84,7 @@ def test_gibbs_precisions_follow_the_tempered_joint_law(temperature):
 @pytest.mark.parametrize("noise_throughout", [None, False])
 def test_cycles_leave_gibbs_precisions_their_law_by_default(noise_throughout):
     schedule = Cyclical(4, noise_throughout=noise_throughout)
-    options = {"steps": 400, "samples": 1, "chains": 2000, "schedule": schedule}
+    options = {"steps": 400, "samples": 1, "chains": 2000, "schedule": schedule, "same_start": True}
     precision = without_data(10, GaussianGamma(5, 2, 2.5, every=5), SGLD(0.4), **options).draws(
         "precision/network.weight"
     )
@@ -226,8 +226,8 @@ def test_both_sources_give_the_same_chain(outputs):
 
 
 def test_compiled_steps_give_the_same_chain(monkeypatch):
-    taken, advance, problem = [], FastSteps.advance, Conjugate(40, 2)
-    monkeypatch.setattr(FastSteps, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
+    taken, advance, problem = [], RecordedSteps.advance, Conjugate(40, 2)
+    monkeypatch.setattr(RecordedSteps, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
     monkeypatch.setattr("sgmcmc.engine.recorded.compiled.UNROLLED", 3)
     monkeypatch.setattr("sgmcmc.engine.recorded.compiled.LONG", 0)
 

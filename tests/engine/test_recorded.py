@@ -17,7 +17,7 @@ from sgmcmc.data.tensors import Split
 from sgmcmc.engine import noise
 from sgmcmc.engine.recorded.compiled import pays
 from sgmcmc.engine.recorded.rewrites import rewrites
-from sgmcmc.engine.recorded.steps import FastSteps
+from sgmcmc.engine.recorded.steps import RecordedSteps
 from sgmcmc.zoo.images import cifar_cnn, cifar_resnet18
 
 
@@ -31,12 +31,6 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(1)
-
-
-@pytest.fixture
-def as_recorded(monkeypatch):
-    """The recording runs as it is, without the slow compiler, and must still pass the check against plain steps."""
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *arguments, **options: graph)
 
 
 @pytest.mark.parametrize(
@@ -84,8 +78,8 @@ def test_every_bundled_model_can_be_recorded(model, chains, small_data, as_recor
 @pytest.mark.usefixtures("small_data", "as_recorded", "two_threads")
 @pytest.mark.parametrize(("model", "threads"), [("pmf", 1), ("mnist_bnn", 2)])
 def test_cores_go_to_the_noise_only_without_matrix_products(model, threads, monkeypatch):
-    seen, advance = set(), FastSteps.advance
-    monkeypatch.setattr(FastSteps, "advance", lambda *args: seen.add(torch.get_num_threads()) or advance(*args))
+    seen, advance = set(), RecordedSteps.advance
+    monkeypatch.setattr(RecordedSteps, "advance", lambda *args: seen.add(torch.get_num_threads()) or advance(*args))
     monkeypatch.setattr("sgmcmc.engine.recorded.cores.LARGE", 0)
     monkeypatch.setattr(noise, "CPU_CHUNK", 9000)
     job = [f"model={model}", "sampler=sgld", "sampler.kernel.lr=0.001", "trainer.max_steps=20", "sampler.samples=4"]
@@ -104,8 +98,8 @@ def test_cifar_cnn_is_the_conventional_network():
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_a_compiled_convolutional_network_gives_the_same_chain(monkeypatch):
-    taken, advance = [], FastSteps.advance
-    monkeypatch.setattr(FastSteps, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
+    taken, advance = [], RecordedSteps.advance
+    monkeypatch.setattr(RecordedSteps, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
 
     def run(directory, compile):
         torch.manual_seed(0)
@@ -130,8 +124,13 @@ def test_a_compiled_convolutional_network_gives_the_same_chain(monkeypatch):
 def test_convolutions_are_compiled_only_where_they_gain(model, steps, chains, channels_last, compiled):
     data = Split(photographs(2) if channels_last else photographs(2).contiguous(), torch.zeros(2))
     plan, weights = SimpleNamespace(horizon=steps), SimpleNamespace(size=150_000)
-    chain = SimpleNamespace(position=torch.zeros(chains), plan=plan, weights=weights)
-    assert pays(chain, SimpleNamespace(module=model(None), data=data, order=SimpleNamespace(batch_size=32))) == compiled
+    chain = SimpleNamespace(state=SimpleNamespace(position=torch.zeros(chains)), setup=SimpleNamespace(plan=plan))
+    assert (
+        pays(
+            chain, SimpleNamespace(module=model(None), weights=weights, data=data, order=SimpleNamespace(batch_size=32))
+        )
+        == compiled
+    )
 
 
 @pytest.fixture

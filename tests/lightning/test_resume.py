@@ -81,10 +81,10 @@ def at_step(monkeypatch):
     def arrange(step, action):
         end_step, pending = Chain.end_step, [action]
 
-        def interrupted(chain, **options):
+        def interrupted(chain, count=1):
             if chain.step + 1 == step and pending:
                 pending.pop()()
-            end_step(chain, **options)
+            end_step(chain, count)
 
         monkeypatch.setattr(Chain, "end_step", interrupted)
         monkeypatch.setattr("sgmcmc.engine.recorded.replayed.LONGEST", 1)

@@ -10,7 +10,7 @@ from torch import nn
 
 from sgmcmc import BAOAB, Categorical, Normal, Posterior
 from sgmcmc.errors import SettingError
-from sgmcmc.posterior.metrics import Mixture, scores
+from sgmcmc.posterior.metrics import Mixture, score_output, scores
 from sgmcmc.runs import store
 
 
@@ -20,6 +20,7 @@ def with_biases(tmp_path, biases):
     manifest = {
         "target": {"parameters": {"bias": [biases.shape[1]]}},
         "chains": 1,
+        "steps": 1,
         "draws": len(biases),
         "quantities": [],
     }
@@ -44,8 +45,8 @@ def test_probabilities_are_averaged_not_logits(tmp_path):
 def scored(likelihood, outputs, targets):
     mixture = Mixture()
     for output in outputs:
-        mixture.add(likelihood.moments(output)[None], likelihood.nll(output, targets)[None])
-    return scores(likelihood, [mixture], targets)
+        mixture.add({name: value[None] for name, value in score_output(likelihood, output, targets).items()})
+    return scores([mixture], [targets])
 
 
 def test_the_nll_stays_finite_at_huge_logits():
@@ -68,8 +69,8 @@ def test_one_logit_is_a_binary_classifier():
     expected = nn.functional.binary_cross_entropy_with_logits(logits[:, 0], labels.float(), reduction="none")
     torch.testing.assert_close(Categorical().nll(logits, labels), expected)
     for wrong in (labels + 1, 2 * labels - 1):
-        with pytest.raises((IndexError, RuntimeError), match="out of"):
-            Categorical().nll(logits, wrong)
+        with pytest.raises(SettingError, match="is no class"):
+            Categorical().check(logits, wrong)
 
 
 def test_a_regression_predicts_the_mixture(tmp_path):

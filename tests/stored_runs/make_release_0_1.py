@@ -11,11 +11,11 @@ from pathlib import Path
 
 import own_module
 from sgmcmc.sampling.chain import Chain
-from sgmcmc.sampling.fast import replayed
 
 from sgmcmc import Categorical, Posterior
 from sgmcmc.cli.predict import predict
 from sgmcmc.cli.train import train
+from sgmcmc.engine.recorded import replayed
 from sgmcmc.sampling import resident
 
 SHORT = ["trainer.max_steps=100", "sampler.samples=8"]

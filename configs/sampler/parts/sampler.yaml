@@ -2,6 +2,7 @@
 # What every sampler shares. A null is left to the Sampler.
 _target_: sgmcmc.Sampler
 temperature: 1.0
+until_ess: null  # stop at so many effective draws and a pass
 chains: ${tuned.chains}
 samples: null  # kept for each chain
 burn_in: null  # a fraction of the run

@@ -5,6 +5,9 @@ from typing import NamedTuple
 from torch import nn
 
 from sgmcmc.functional import BATCHED_SIZE
+from sgmcmc.model.layers import is_deep
+
+LAPLACE_LIMIT = 500  # Parameters, up to which the Hessian is worth its cost.
 
 
 class Style(NamedTuple):
@@ -17,20 +20,20 @@ class Style(NamedTuple):
 
 
 def style_of(module: nn.Module, small: bool, resident: bool, gibbs: bool) -> Style:
-    if not small and _is_deep(module):
+    if not small and is_deep(module):
         # The whole Fisher makes the first layers so heavy that they learn no features.
         # Gibbs steps take heat for a wider prior, which widens the weights again.
         return Style(0.05 if gibbs else 0.3, mass_power=0.5)
     return Style(0.04, cycles=False, reshuffled=True) if resident and not small else Style(0.1)
 
 
-def usual_chains(module: nn.Module, batch_size: int) -> int:
-    """On resident data: several, where a step's cost is mostly overhead."""
-    size = sum(parameter.numel() for parameter in module.parameters())
-    return 1 if size > BATCHED_SIZE or size * batch_size > 2**20 else 4 if size * batch_size > 2**15 else 16
+def usual_chains(size: int, batch_size: int, identifiable: bool) -> int:
+    """On resident data: several where a step's cost is mostly overhead, or where their agreement can earn a pass."""
+    if size > BATCHED_SIZE or size * batch_size > 2**20:
+        return 4 if identifiable else 1
+    return 4 if size * batch_size > 2**15 and not identifiable else 16
 
 
-def _is_deep(module: nn.Module) -> bool:
-    """Whether weight matrices feed one another, unlike those of a regression or tables of latent factors."""
-    layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
-    return sum(any(p.ndim > 1 and p.requires_grad for p in layer.parameters(False)) for layer in layers) > 1
+def is_full_batch_cheap(rows: int, size: int) -> bool:
+    """For a small model. Exact gradients allow steps so much larger that they repay a good deal of work."""
+    return rows * (size + 20) <= 2**23

@@ -14,15 +14,15 @@ from sgmcmc.cli import config as configs
 from sgmcmc.cli import ranks
 from sgmcmc.cli.building import build_data, build_model, load_weights
 from sgmcmc.cli.instantiating import call
-from sgmcmc.cli.trainers import build_trainer, quieten_lightning, ranks_to_start
+from sgmcmc.cli.trainers import build_trainer, ranks_to_start
 from sgmcmc.errors import StoreError
-from sgmcmc.flavours import Callback
+from sgmcmc.flavours import Callback, quiet_lightning
 from sgmcmc.runs import files
 
 
+@quiet_lightning()
 def run(config: configs.Config, directory: Path, stored: configs.Config | None, resume_command: str) -> dict[str, Any]:
     """`stored` is the config of the run in `directory`, if that is to go on."""
-    quieten_lightning()
     if multiprocessing.get_start_method(allow_none=True) == "loky":  # joblib's, which cannot start loader workers.
         multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
     seed, checkpoint = config["seed"], directory / files.CHECKPOINT

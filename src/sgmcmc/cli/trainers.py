@@ -1,9 +1,7 @@
 """A config's Trainer, fitted to the way in which the command was started."""
 
-import logging
 import os
 import re
-import warnings
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -57,18 +55,3 @@ def _tasks_are_not_ranks(several_devices: bool) -> bool:
     if "SLURM_NTASKS" not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
         return False
     return os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1" if several_devices else os.environ["SLURM_NTASKS"] != "1"
-
-
-def quieten_lightning() -> None:
-    for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-        logging.getLogger(f"{name}.utilities.rank_zero").setLevel(logging.WARNING)
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-    for text in (
-        "have no `val_dataloader`",
-        "does not have many workers",
-        "smaller than the logging interval",
-        "LeafSpec",
-        "`srun` command is available",
-    ):
-        warnings.filterwarnings("ignore", f".*{text}")

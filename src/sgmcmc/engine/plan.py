@@ -60,6 +60,15 @@ class Plan:
         draws = (samples or 0) - len(self.kept) if given else min(added, max(1, round(len(self.kept) * added / before)))
         return Plan(self.schedule, self.burn_in, [*self.segments, (steps, draws)])
 
+    def lengthen(self, steps: int, samples: int | None = None) -> None:
+        """Become the extended plan, for all who hold this one."""
+        vars(self).update(vars(self.extended(steps, samples)))
+
+    def is_sampling(self, step: int) -> bool:
+        """Whether a draw could be kept at this step."""
+        index = bisect_right(self._sampling, step, key=lambda span: span.start)
+        return step >= self.burn_in and index > 0 and step in self._sampling[index - 1]
+
     def has_noise(self, step: int) -> bool:
         index = bisect_right(self._noisy_starts, step)
         return index > 0 and step in self._noisy[index - 1]

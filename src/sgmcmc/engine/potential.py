@@ -1,124 +1,98 @@
-"""U(θ) = N · mean loss − log prior: the one place where N and the prior are applied."""
+"""U(θ) = N · mean loss − log prior: the one place where N and the Gaussian priors are applied.
 
-from collections.abc import Callable
-from typing import Any, cast
+Gradient sources add the other priors to their loss, divided by N, since those need autograd too.
+"""
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from sgmcmc.engine.state import PriorState
 from sgmcmc.engine.weights import Weights
-from sgmcmc.errors import SettingError
 from sgmcmc.functional import Tensors
-from sgmcmc.model.bayesian import BayesianModule
-from sgmcmc.model.priors import Flat, Gaussian, GaussianGamma, Prior
-
-
-def choose_prior(module: nn.Module, given: Prior | None) -> tuple[Prior, str]:
-    """The prior that the sampler applies, and the plan's words for the prior in force."""
-    own = getattr(module, "prior", None)
-    priors = {
-        "Sampler(prior=)": given,
-        "the module's prior": own if isinstance(own, Prior) else None,
-        "the module's log_prior()": Flat() if callable(getattr(module, "log_prior", None)) else None,
-    }
-    found = {source: prior for source, prior in priors.items() if prior is not None}
-    if len(found) > 1:
-        raise SettingError(f"There are two priors, {' and '.join(found)}: remove one.")
-    if not found:
-        return Gaussian(), repr(Gaussian())
-    source, prior = found.popitem()
-    if source.endswith("()"):
-        with torch.enable_grad():
-            if not getattr(cast(Any, module).log_prior(), "requires_grad", False):
-                raise SettingError("log_prior() must return a tensor computed from the parameters, with its gradient.")
-    return prior, source if source.endswith("()") else repr(prior)
-
-
-def own_log_prior(module: nn.Module) -> Callable[[], Tensor | None]:
-    """The part of the log prior that the module computes itself; gradient sources add it to their loss."""
-    terms: list[Any] = [getattr(module, "log_prior", None)]
-    if isinstance(module, BayesianModule):
-        terms.append(module.likelihood.log_prior)
-
-    def total() -> Tensor | None:
-        values = [value.sum() for term in terms if callable(term) and torch.is_tensor(value := term())]
-        return sum(values[1:], values[0]) if values else None
-
-    return total
+from sgmcmc.model.priors import GaussianGamma
+from sgmcmc.seeds import preserved_randomness
 
 
 class Potential:
-    def __init__(self, weights: Weights, prior: Prior, num_data: int) -> None:
-        self.prior, self.num_data = prior, num_data
-        # A likelihood's parameters come last in the buffer, and have a prior of their own.
-        own = "likelihood." if isinstance(weights.module, BayesianModule) else "\0"
-        sizes = {name: p.numel() for name, p in weights.parameters.items() if not name.startswith(own)}
-        self._names, self._sizes = list(sizes), list(sizes.values())
-        self._covered = slice(0, sum(self._sizes))
-        if self._names != list(weights.parameters)[: len(sizes)]:
-            raise SettingError("Give a BayesianModule's sampled layers to its network, not to the module.")
-        position = weights.position
-        self.mean: Tensor | None = None
-        self.precisions = position.new_zeros(len(position), len(sizes))
-        self.precision = position.new_zeros(())  # One number, or one for each weight of each chain.
-        if isinstance(prior, GaussianGamma):
-            self.precisions += prior.precision
-            self.precision = position.new_empty(len(position), sum(self._sizes))
-        elif isinstance(prior, Gaussian):
-            self.precision += prior.std**-2
-            if prior.mean == "initial":
-                self.mean = position[0, self._covered].clone()
-            elif prior.mean:
-                self.mean = position.new_tensor(prior.mean)
-        self._spread_precisions()
+    """`precision` is one number, or one for each weight from the first to the last that has a Gaussian prior."""
+
+    def __init__(self, weights: Weights, num_data: int) -> None:
+        self.weights, self.num_data, position = weights, num_data, weights.position
+        groups = weights.prior.groups
+        forms = {name: form for group in groups for name, form in (group.gaussian or {}).items()}
+        laws = {name: law for group in groups if (law := group.prior.gibbs) for name in group.names}
+        self.gibbs_laws = {name: laws[name] for name in weights.shapes if name in laws}
+        names = list(weights.shapes)
+        held = [place for place, name in enumerate(names) if torch.as_tensor(forms.get(name, (0, 0))[1]).any()]
+        first, stop = (held[0], held[-1] + 1) if held else (0, 0)
+        self._names, self._sizes = names[first:stop], weights.sizes[first:stop]
+        self._covered = slice(sum(weights.sizes[:first]), sum(weights.sizes[:stop]))
+        mean, precision = (self._joined({name: form[part] for name, form in forms.items()}) for part in (0, 1))
+        self.precision = precision.expand(len(position), sum(self._sizes)).clone() if laws else precision
+        precisions = position.new_tensor([[law.precision for law in self.gibbs_laws.values()]] * len(position))
+        self.state = PriorState(mean if mean.any() else None, precisions)
 
     def gradient(self, position: Tensor, loss_gradient: Tensor) -> Tensor:
         """∇U, written over the gradient of the mean loss."""
         loss_gradient.mul_(self.num_data)
-        if not isinstance(self.prior, Flat):
+        if self._names:
             loss_gradient[:, self._covered].addcmul_(self._offsets(position), self.precision)
         return loss_gradient
 
     def energy(self, position: Tensor, loss: Tensor) -> Tensor:
-        if isinstance(self.prior, Flat):
-            return self.num_data * loss
-        return self.num_data * loss + (self._offsets(position).double().square() * self.precision).sum(1) / 2
+        """U, in float64."""
+        energy = self.num_data * loss.double()
+        return (
+            energy + (self._offsets(position).double().square() * self.precision).sum(1) / 2 if self._names else energy
+        )
 
-    def precision_of_all(self, position: Tensor) -> Tensor:
-        """The prior's curvature at every coordinate."""
-        precision = torch.zeros_like(position)
-        precision[:, self._covered] = self.precision
-        return precision
+    def prior_curvature(self, position: Tensor) -> Tensor:
+        """The whole prior's curvature at every coordinate: exact for Gaussians, and estimated for the rest."""
+        curvature = torch.zeros_like(position)
+        curvature[:, self._covered] = self.precision
+        if not self.weights.prior.is_plain:
+            curvature += torch.cat([self._estimated_curvature(row) for row in position[:4]]).mean(0)
+        return curvature
 
-    def gibbs(self, position: Tensor, temperature: float, random: np.random.Generator) -> None:
-        assert isinstance(self.prior, GaussianGamma)
-        parts = position[:, self._covered].split(self._sizes, 1)
+    def redraw(self, law: GaussianGamma, position: Tensor, temperature: float, random: np.random.Generator) -> None:
+        """The Gibbs step of the tensors under one law."""
+        views, columns = self.weights.views(position), [own is law for own in self.gibbs_laws.values()]
+        parts = [views[name].reshape(len(position), -1) for name, own in self.gibbs_laws.items() if own is law]
         squares = torch.stack([part.square().sum(1) for part in parts], 1).cpu().numpy()
-        redrawn = self.prior.redraw(np.array(self._sizes), squares, temperature, random)
-        self.precisions.copy_(torch.from_numpy(redrawn))
-        self._spread_precisions()
+        redrawn = law.redraw(np.array([part.shape[1] for part in parts]), squares, temperature, random)
+        self.state.precisions[:, columns] = torch.from_numpy(redrawn).to(position)
+        self.spread_precisions()
 
     def quantities(self) -> Tensors:
-        if not isinstance(self.prior, GaussianGamma):
-            return {}
-        return {f"precision/{name}": value for name, value in zip(self._names, self.precisions.T, strict=True)}
+        return {f"precision/{n}": value for n, value in zip(self.gibbs_laws, self.state.precisions.T, strict=True)}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"precisions": self.precisions, "mean": self.mean}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if isinstance(self.prior, GaussianGamma):
-            self.precisions.copy_(state["precisions"])
-            self._spread_precisions()
-        elif getattr(self.prior, "mean", 0) == "initial" and state["mean"] is not None:
-            self.mean = state["mean"].to(self.precisions)
+    def spread_precisions(self) -> None:
+        if self.gibbs_laws:
+            parts = dict(zip(self._names, self.precision.split(self._sizes, 1), strict=True))
+            for name, value in zip(self.gibbs_laws, self.state.precisions.T, strict=True):
+                parts[name].copy_(value.unsqueeze(1))
 
     def _offsets(self, position: Tensor) -> Tensor:
         covered = position[:, self._covered]
-        return covered if self.mean is None else covered - self.mean
+        return covered if self.state.mean is None else covered - self.state.mean
 
-    def _spread_precisions(self) -> None:
-        if isinstance(self.prior, GaussianGamma):
-            for part, value in zip(self.precision.split(self._sizes, 1), self.precisions.T, strict=True):
-                part.copy_(value.unsqueeze(1))
+    def _joined(self, values: dict[str, Tensor | float]) -> Tensor:
+        """The covered tensors' values end to end, or as one number if they are all that."""
+        like = self.weights.position
+        parts = {name: torch.as_tensor(values.get(name, 0.0), dtype=like.dtype).to(like) for name in self._names}
+        if all(not part.ndim for part in parts.values()) and len({part.item() for part in parts.values()}) <= 1:
+            return next(iter(parts.values()), like.new_zeros(())).clone()
+        return torch.cat([part.expand(self.weights.shapes[name]).flatten() for name, part in parts.items()])
+
+    def _estimated_curvature(self, row: Tensor) -> Tensor:
+        """Hutchinson's estimate; or for a prior with a kink, such as Laplace's, the square of the slope's change."""
+        with torch.enable_grad(), preserved_randomness():
+            rows = [point.detach().requires_grad_() for point in (row, -row)]
+            log_priors = [self.weights.log_prior(point) + 0 * point.square().sum() for point in rows]
+            slope, opposite = torch.autograd.grad(log_priors, rows, create_graph=True)
+            signs = torch.randint(2, row.shape, generator=torch.Generator().manual_seed(0)).to(row) * 2 - 1
+            second = torch.autograd.grad(slope @ signs, rows[0])[0].abs().nan_to_num(0, 0)[None]
+        change = (slope - opposite).detach().square().nan_to_num(0, 0)[None] / 4
+        second = second.maximum(self.weights.tensor_means(second))
+        return torch.where(second > 0, second, self.weights.tensor_means(change))

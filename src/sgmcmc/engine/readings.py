@@ -1,29 +1,53 @@
 """What a chain measures about itself, kept on its device until someone asks."""
 
-from typing import Any
+import math
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
+from sgmcmc.kernels import Outcome
 
+
+@dataclass
 class Readings:
-    """`recent` runs from the last `take`; `overall` covers every step after warm-up. Both hold (sum, count)."""
+    """`recent` runs from the last `take`, and `overall` from the warm-up's end. Both hold (sum, count).
 
-    def __init__(self, position: Tensor) -> None:
-        self.every = 50
-        self.first_loss = self.last_loss = position.new_zeros(0)
-        self._loss_sum, self._losses = position.new_zeros(len(position)), 0
-        self.recent: dict[str, tuple[Tensor, int]] = {}
-        self.overall: dict[str, tuple[Tensor, int]] = {}
+    `outcomes` sums, since the warm-up's end, the proposals, their chances of acceptance and the divergent ones.
+    """
 
-    def is_due(self, steps: int) -> bool:
-        return steps % self.every == 0
+    loss_sum: Tensor
+    outcomes: Tensor
+    first_loss: Tensor
+    last_loss: Tensor
+    last_outcome: list[Tensor]
+    losses: int = 0
+    centre: Tensor | None = None  # Any fixed centre leaves the configurational temperature unbiased, and less noisy.
+    recent: dict[str, tuple[Tensor, int]] = field(default_factory=dict)
+    overall: dict[str, tuple[Tensor, int]] = field(default_factory=dict)
+
+    @classmethod
+    def new(cls, position: Tensor, proposes: bool) -> "Readings":
+        empty, outcomes = (
+            position.new_zeros(0),
+            position.new_zeros(3 * proposes, dtype=torch.float64 if proposes else None),
+        )
+        last = [position.new_ones(len(position)), position.new_zeros(len(position))] if proposes else []
+        return cls(position.new_zeros(len(position)), outcomes, empty, empty, last)
 
     def add_loss(self, loss: Tensor, steps: int = 1) -> None:
         if not len(self.first_loss):
             self.first_loss = loss
         self.last_loss = loss
-        self._loss_sum.add_(loss, alpha=steps)
-        self._losses += steps
+        self.loss_sum.add_(loss, alpha=steps)
+        self.losses += steps
+
+    def add_outcome(self, outcome: Outcome, divergent_error: float) -> None:
+        for last, value in zip(self.last_outcome, outcome, strict=True):
+            last.copy_(value)
+        # An infinite error is a step over the support's edge, whose rejection hides nothing.
+        divergent = (outcome.energy_error > divergent_error) & (outcome.energy_error < math.inf)
+        self.outcomes += torch.stack([torch.ones_like(outcome.acceptance), outcome.acceptance, divergent]).sum(1)
 
     def add(self, name: str, value: Tensor, counts: bool) -> None:
         for sums in [self.recent, self.overall][: 1 + counts]:
@@ -32,23 +56,24 @@ class Readings:
 
     def loss_ran_away(self, thermal_loss: float) -> bool:
         """One bad batch is not enough: the recent mean must be as high."""
-        if not self._losses:
+        if not self.losses:
             return False
         limit = 100 * (1 + abs(self.first_loss.max().item()) + thermal_loss)
-        return self.last_loss.max().item() > limit and self._loss_sum.max().item() > limit * self._losses
+        return self.last_loss.max().item() > limit and self.loss_sum.max().item() > limit * self.losses
+
+    def rates(self) -> dict[str, float]:
+        """Of proposals, if there are any: the share that is accepted, and the share that is divergent."""
+        count, accepted, divergent = self.outcomes.tolist() or (0, 0, 0)
+        return {"acceptance": accepted / count, "divergent": divergent / count} if count else {}
 
     def take(self) -> dict[str, float]:
         """Means since the last call."""
-        values = means(self.recent) | ({"loss": self._loss_sum.mean().item() / self._losses} if self._losses else {})
-        self.recent, self._losses = {}, 0
-        self._loss_sum.zero_()
+        values = means(self.recent) | {name: rate for name, rate in self.rates().items() if name == "acceptance"}
+        if self.losses and math.isfinite(loss := self.loss_sum.mean().item()):
+            values["loss"] = loss / self.losses
+        self.recent, self.losses = {}, 0
+        self.loss_sum.zero_()
         return values
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"first_loss": self.first_loss, "overall": self.overall}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.first_loss, self.overall = state["first_loss"], state["overall"]
 
 
 def means(sums: dict[str, tuple[Tensor, int]]) -> dict[str, float]:

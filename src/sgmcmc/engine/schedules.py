@@ -74,7 +74,7 @@ class Cyclical(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("cycles", self.cycles)
+        check_count("cycles", self.cycles, most=100_000)
         if self.cycle_steps is not None:
             check_count("cycle_steps", self.cycle_steps)
         check_number("exploration", self.exploration, least=0, below=1)

@@ -1,41 +1,39 @@
 """Losses and gradients of a BayesianModule on data that are resident on its device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from sgmcmc.data.tensors import BatchOrder, Split
 from sgmcmc.engine.gradients import Gradients
-from sgmcmc.engine.potential import own_log_prior
+from sgmcmc.engine.mass import Coordinates
+from sgmcmc.engine.potential import Potential
+from sgmcmc.engine.state import BatchState
 from sgmcmc.engine.weights import Weights
 from sgmcmc.functional import eval_mode, evaluating
 from sgmcmc.model.bayesian import BayesianModule
-from sgmcmc.model.likelihoods import Normal
-from sgmcmc.model.priors import GaussianGamma
+
+Anchor = tuple[Tensor, Tensor]
 
 
 class ResidentTarget:
-    """Losses are means over data, less the module's own log prior / N. `gradients` counts minibatches' worth."""
+    """Losses are means over data, less the non-Gaussian log priors / N. Gradients count in minibatches' worth."""
 
     def __init__(self, module: BayesianModule, weights: Weights, data: Split, order: BatchOrder) -> None:
         self.module, self.weights, self.data, self.order = module, weights, data, order
-        log_prior, num_data = own_log_prior(module), len(data)
-
-        def loss(inputs: Tensor, targets: Tensor) -> Tensor:
-            value, prior = module.loss(inputs, targets), log_prior()
-            return value if prior is None else value - prior / num_data
-
-        self._gradients = Gradients(weights, loss)
+        self._gradients = Gradients(weights, module.loss, len(data))
         self.full_batch = order.batch_size == len(data) and not data.augment
-        self._chunks = data.chunks()
-        self.batches = self.gradients = 0
-        self.anchor: tuple[Tensor, Tensor] | None = None
+        self.chunks = data.chunks()
+        self.state = BatchState()
 
-    def minibatch(self, position: Tensor) -> tuple[Tensor, ...]:
+    def minibatch(self, position: Tensor, anchor: Anchor | None = None) -> tuple[Tensor, ...]:
         """Each chain's loss and gradient on its next batch."""
-        batch = self.gather(None if self.full_batch else self.order[self.batches])
-        self.count_batches(1)
-        return self.on_batch(position, *batch)
+        batch = self.gather(None if self.full_batch else self.order[self.state.batches])
+        self.count_batches(1, bool(anchor))
+        return self.on_batch(position, *batch, anchor=anchor)
 
     def gather(self, rows: Tensor | None) -> tuple[Tensor, ...]:
         """Inputs and targets whose first axes are those of `rows`; or all the data."""
@@ -43,38 +41,50 @@ class ResidentTarget:
             return self.data.inputs, self.data.targets
         return tuple(part.unflatten(0, rows.shape) for part in self.data.training_batch(rows.flatten()))
 
-    def count_batches(self, count: int) -> None:
-        self.batches += count
-        self.gradients += count * len(self.weights.position) * (2 if self.anchor else 1)
+    def count_batches(self, count: int, anchored: bool = False) -> None:
+        self.state.batches += count
+        self.state.gradients += count * len(self.weights.position) * (2 if anchored or self.state.anchor else 1)
 
     def on_batch(
-        self, position: Tensor, inputs: Tensor, targets: Tensor, *, traceable: bool = False
+        self,
+        position: Tensor,
+        inputs: Tensor,
+        targets: Tensor,
+        *,
+        traceable: bool = False,
+        anchor: Anchor | None = None,
     ) -> tuple[Tensor, ...]:
         """With the control variate, if there is an anchor."""
         gradients = self._gradients.batched if traceable else self._gradients
-        if not self.anchor:
+        if not (anchor := anchor or self.state.anchor):
             return gradients(position, inputs, targets, self.full_batch, True)
-        anchor, exact = self.anchor
-        both = [torch.cat(pair) for pair in [(position, anchor), (inputs, inputs), (targets, targets)]]
+        point, exact = anchor
+        both = [torch.cat(pair) for pair in [(position, point), (inputs, inputs), (targets, targets)]]
         losses, gradient = gradients(both[0], both[1], both[2], False, True)
         here, there = gradient.chunk(2)
         return losses[: len(here)], (here - there).add_(exact)
 
     def full(self, position: Tensor, differentiate: bool = True) -> tuple[Tensor, ...]:
         """The loss, in float64, and its gradient on all the data. `position` may have any number of rows."""
-        self.gradients += differentiate * len(position) * self.order.per_pass
+        self.state.gradients += differentiate * len(position) * self.order.per_pass
         totals: list[Tensor] = []
         with eval_mode(self.module):
-            for inputs, targets in self._chunks:
+            for inputs, targets in self.chunks:
                 loss, *gradient = self._gradients(position, inputs, targets, True, differentiate)
                 parts = [part * (len(targets) / len(self.data)) for part in (loss.double(), *gradient)]
                 totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
         return tuple(totals)
 
-    def set_anchor(self, anchor: Tensor, chains: int) -> None:
-        """Use control variates around this point: one row for all chains, or one for each."""
-        if not self.full_batch:
-            self.anchor = anchor.expand(chains, -1).clone(), self.full(anchor)[1]
+    def anchor_at(self, point: Tensor) -> Anchor | None:
+        """For control variates around a point: one row for all chains, or one for each."""
+        return None if self.full_batch else (point.expand(len(self.weights.position), -1).clone(), self.full(point)[1])
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For gradients that check the samples, and are no part of drawing them."""
+        spent = self.state.gradients
+        yield
+        self.state.gradients = spent
 
     def gradient_variance(self, position: Tensor, batches: int = 200) -> Tensor:
         """Of each coordinate over minibatches: the centred empirical Fisher's diagonal / batch size."""
@@ -86,13 +96,35 @@ class ResidentTarget:
             squares += difference.square()
         return (squares - total.square() / batches) / (batches - 1)
 
-    def redraw_noise_level(self, temperature: float, random: np.random.Generator) -> None:
-        """The Gibbs step of a Normal likelihood's precision."""
-        likelihood = self.module.likelihood
-        assert isinstance(likelihood, Normal) and isinstance(likelihood.sigma, GaussianGamma)
+    def redraw_likelihood(self, temperature: float, random: np.random.Generator) -> None:
         with evaluating(self.module):
             for chain in range(len(self.weights.position)):
                 self.weights.bind(chain)
-                squares = sum(likelihood.residuals(self.module(x), y).square().sum().item() for x, y in self._chunks)
-                precision = likelihood.sigma.redraw(self.data.targets.numel(), np.array(squares), temperature, random)
-                likelihood.log_sigma.fill_(-np.log(precision) / 2)
+                self.module.likelihood.redraw(((self.module(x), y) for x, y in self.chunks), temperature, random)
+
+
+class KernelView:
+    """U and its gradient, in a kernel's coordinates. `loss` is the last one computed."""
+
+    loss: Tensor
+
+    def __init__(self, target: ResidentTarget, potential: Potential, coordinates: Coordinates | None = None) -> None:
+        self.target, self.potential, self.coordinates = target, potential, coordinates
+
+    def energy(self, position: Tensor) -> Tensor:
+        weights = self.coordinates.weights(position) if self.coordinates else position
+        (self.loss,) = self.target.full(weights, differentiate=False)
+        return self.potential.energy(weights, self.loss)
+
+    def gradient(self, position: Tensor, exact: bool) -> Tensor:
+        weights = self.coordinates.weights(position) if self.coordinates else position
+        self.loss, loss_gradient = self.target.full(weights) if exact else self.target.minibatch(weights)
+        gradient = self.potential.gradient(weights, loss_gradient)
+        return self.coordinates.pull_back(gradient) if self.coordinates else gradient
+
+
+def exact(target: ResidentTarget, potential: Potential, position: Tensor) -> tuple[Tensor, Tensor]:
+    """U and ∇U on all the data, for any number of rows."""
+    parts = [(rows, *target.full(rows)) for rows in position.split(max(64, 2**18 // len(target.data)))]
+    energies = [potential.energy(rows, loss) for rows, loss, _ in parts]
+    return torch.cat(energies), torch.cat([potential.gradient(rows, gradient) for rows, _, gradient in parts])

@@ -1,46 +1,100 @@
-"""A module's sampled parameters as one flat [chains, D] buffer."""
+"""A module's sampled parameters as one flat [chains, D] buffer of free numbers."""
 
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import Tensors
-from sgmcmc.model.bayesian import BayesianModule
-from sgmcmc.seeds import Seeds, preserved_randomness
+from sgmcmc.functional import Tensors, call_with
+from sgmcmc.model.joint_prior import JointPrior
+
+MOST_NUMBERS = 2**32  # Of all chains together.
 
 
 class Weights:
-    """While a run lasts, the module's parameters are views of one chain's row."""
+    """While a run lasts, the module's parameters hold one chain's values: without constraints, views of its row."""
 
-    def __init__(self, module: nn.Module, chains: int = 1) -> None:
-        self.module = module
-        self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        types = {parameter.dtype for parameter in self.parameters.values()}
-        if len(types) > 1 or not types <= {torch.float32, torch.float64}:
-            raise SettingError(
-                f"The sampled parameters are {' and '.join(sorted(map(str, types)))}. They must be all float32 or "
-                "all float64: half precision rounds the noise away. For speed use precision='bf16-mixed'."
-            )
-        self.sizes = [parameter.numel() for parameter in self.parameters.values()]
+    def __init__(self, prior: JointPrior, chains: int = 1, temperature: float = 1.0) -> None:
+        self.module, self.prior, self.temperature = prior.module, prior, temperature
+        self.parameters = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+        _check_types({parameter.dtype for parameter in self.parameters.values()})
+        self.shapes = {name: free.shape for name, free in prior.start.items()}
+        self.sizes = [shape.numel() for shape in self.shapes.values()]
         self.size = sum(self.sizes)
+        if chains > 1 and chains * self.size > MOST_NUMBERS:
+            raise SettingError(f"{chains:,} chains of {self.size:,} parameters are over {MOST_NUMBERS:,} numbers.")
         self._strides = [torch.empty_like(p, device="meta").stride() for p in self.parameters.values()]
-        self.position = self._flattened().repeat(chains, 1)
-        stored = module.state_dict().keys()
-        self._buffer_names = [name for name, _ in module.named_buffers() if name in stored]
-        shared = {name: module.get_buffer(name) for name in self._buffer_names if chains > 1}
-        self._buffers = {name: buffer.expand(chains, *buffer.shape).clone() for name, buffer in shared.items()}
-        self._rows = [list(self.views(row).values()) for row in self.position]
+        self.position = self.flattened(prior.start).repeat(chains, 1)
+        stored = self.module.state_dict().keys()
+        # A sparse buffer, such as a graph's edges, is data.
+        buffers = {n: b for n, b in self.module.named_buffers() if n in stored and b.layout == torch.strided}
+        self._buffer_names = list(buffers)
+        self._buffers = {name: b.expand(chains, *b.shape).clone() for name, b in buffers.items() if chains > 1}
+        self._first_row = self.views(self.position[0])
 
     def views(self, flat: Tensor) -> Tensors:
-        """[..., D] as the named tensors [..., *shape]."""
+        """[..., D] as named free tensors [..., *shape]."""
         parts = flat.split(self.sizes, -1)
         return {
-            name: part.view(*flat.shape[:-1], *parameter.shape) if parameter.ndim else part.squeeze(-1)
-            for (name, parameter), part in zip(self.parameters.items(), parts, strict=True)
+            name: part.view(*flat.shape[:-1], *shape) if shape else part.squeeze(-1)
+            for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
         }
+
+    def values(self, flat: Tensor) -> Tensors:
+        """[..., D] as the module's tensors [..., *shape], on their own scale."""
+        if self.prior.is_identity:
+            return self.views(flat)
+
+        def of_row(row: Tensor) -> Tensors:
+            return self.prior.values(self.views(row.to(self.position.device)), density=False)[0]
+
+        if flat.ndim == 1:
+            return of_row(flat)
+        found = _over_rows(of_row, flat.flatten(0, -2))
+        return {name: tensor.unflatten(0, flat.shape[:-1]).to(flat.device) for name, tensor in found.items()}
+
+    def free(self, values: Tensors) -> Tensor:
+        """The inverse of `values`, for tensors [rows, *shape]."""
+        if self.prior.is_identity:
+            return torch.cat([values[name].reshape(len(values[name]), -1) for name in self.shapes], 1)
+        on_device = {name: values[name].to(self.position) for name in self.shapes}
+        return _over_rows(lambda row: self.flattened(self.prior.inverse(row)), on_device)
+
+    def flattened(self, free: Tensors) -> Tensor:
+        return torch.cat([free[name].detach().flatten() for name in self.shapes])
+
+    def log_prior(self, row: Tensor) -> Tensor | float:
+        """At one position, of all the priors that have no Gaussian form, the module's own included."""
+        return self._values_and_log_prior(row)[1]
+
+    def gather_gradient(
+        self, row: Tensor, gradients: Sequence[Tensor | None], num_data: int, out: Tensor, factor: float = 1.0
+    ) -> Tensor | float:
+        """Write the gradient of factor · loss − `log_prior` / N, given the loss's gradient for each parameter.
+
+        Returns what that prior adds to the loss.
+        """
+        parts = [
+            torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+            for parameter, gradient in zip(self.parameters.values(), gradients, strict=True)
+        ]
+        if self.prior.is_plain:
+            torch.cat([part.flatten() for part in parts], out=out)
+            if factor != 1:
+                out.mul_(factor)
+            return 0.0
+        with torch.enable_grad():
+            row = row.detach().requires_grad_()
+            values, log_prior = self._values_and_log_prior(row)
+            added = log_prior / -num_data + row.new_zeros(())
+            outputs, seeds = [*values.values(), added], [*(part * factor for part in parts), torch.ones_like(added)]
+            count = len(outputs) - (not added.requires_grad)
+            out.copy_(torch.autograd.grad(outputs[:count], row, seeds[:count])[0])
+        return added.detach()
 
     def tensor_means(self, flat: Tensor) -> Tensor:
         """[chains, D], with each tensor's numbers replaced by their mean."""
@@ -61,10 +115,11 @@ class Weights:
 
     def bind(self, chain: int = 0, position: Tensor | None = None) -> None:
         """Point the module at one chain: at its own position, or at its row of another."""
-        own = position is None or position is self.position
-        views = self._rows[chain] if own else self.views(position[chain]).values()  # type: ignore[index]
-        for parameter, view in zip(self.parameters.values(), views, strict=True):
-            parameter.data = view
+        position = self.position if position is None else position
+        kept = self.prior.is_identity and chain == 0 and position is self.position
+        values = self._first_row if kept else self.values(position[chain])
+        for parameter, value in zip(self.parameters.values(), values.values(), strict=True):
+            parameter.data = value
         for name, buffer in self._buffers.items():
             self.module.get_buffer(name).data = buffer[chain % len(buffer)]
 
@@ -73,76 +128,34 @@ class Weights:
         for name, buffer in self._buffers.items():
             buffer[chain % len(buffer)] = self.module.get_buffer(name).detach()
 
-    def release(self) -> None:
-        """Leave the module at the first chain's position, with memory of its own."""
-        self.bind()
+    def release(self, position: Tensor) -> None:
+        """Leave the module at the first row of a position, with memory of its own."""
+        self.bind(0, position)
         for parameter, stride in zip(self.parameters.values(), self._strides, strict=True):
             parameter.data = parameter.new_empty_strided(parameter.shape, stride).copy_(parameter.data)
             parameter.grad = None
         for name in self._buffers:
             self.module.get_buffer(name).data = self.module.get_buffer(name).clone()
 
-    def reinitialise(self, seed: int) -> None:
-        """Give every chain but the first a fresh start, from the layers' own `reset_parameters`."""
-        layers = [layer for layer in self.module.modules() if hasattr(layer, "reset_parameters")]
-        seeds = Seeds(seed, "start")
-        with preserved_randomness():
-            torch.manual_seed(seeds[0])
-            for chain in range(1, len(self.position)):
-                self.bind(chain)
-                for layer in reversed(layers):  # Containers come last, as they do in construction.
-                    layer.reset_parameters()  # type: ignore[operator]
-                self.position[chain] = self._flattened()
-        self.bind()
-
-    def _flattened(self) -> Tensor:
-        return torch.cat([parameter.detach().flatten() for parameter in self.parameters.values()])
+    def _values_and_log_prior(self, row: Tensor) -> tuple[Tensors, Tensor | float]:
+        values, density = self.prior.values(self.views(row), self.temperature)
+        return values, density + call_with(self.module, values, self.prior.own_log_prior)
 
 
-def freeze_others(module: nn.Module, patterns: Sequence[str] | None) -> list[nn.Parameter]:
-    """Freeze the parameters that match no pattern, and return them. Any name of a tied one counts."""
-    if patterns is None:
-        return []
-    named = list(module.named_parameters(remove_duplicate=False))
-    chosen = {id(parameter) for name, parameter in named if any(_matches(name, p) for p in patterns)}
-    if isinstance(module, BayesianModule):  # Frozen, a noise level would stay at an arbitrary 1.
-        chosen |= set(map(id, module.likelihood.parameters()))
-    others = [p for p in module.parameters() if p.requires_grad and id(p) not in chosen]
-    for parameter in others:
-        parameter.requires_grad_(False)
-    return others
+def _over_rows(function: Callable[[Any], Any], rows: Any) -> Any:
+    try:
+        return torch.vmap(function)(rows)
+    except RuntimeError:  # Not every prior's function can be batched; a real fault shows again below.
+        count = len(tree_leaves(rows)[0])
+        results = [function(tree_map(itemgetter(index), rows)) for index in range(count)]
+        return tree_map(lambda *parts: torch.stack(parts), *results)
 
 
-def check_selection(module: nn.Module, patterns: Sequence[str] | None) -> None:
-    names = [name for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad]
-    for pattern in patterns or ["*"]:
-        if not any(_matches(name, pattern) for name in names):
-            known = [name for name, _ in module.named_parameters()]
-            raise SettingError(
-                f"parameters={pattern!r} matches no parameter that requires a gradient. "
-                f"The module's last ones are: {', '.join(known[-6:]) or 'none'}."
-            )
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name.removeprefix("network."), pattern)
-
-
-def frozen_norms(module: nn.Module, inside_frozen: bool = False) -> list[nn.Module]:
-    """Layers with running statistics whose parameters are frozen; or, having none, their container's."""
-    trainable = [parameter.requires_grad for parameter in module.parameters()]
-    frozen = not any(trainable) if trainable else inside_frozen
-    own = [module] if frozen and getattr(module, "track_running_stats", False) else []
-    return own + [norm for child in module.children() for norm in frozen_norms(child, frozen)]
-
-
-def random_layers(module: nn.Module) -> list[str]:
-    """The kinds of layer that make a datum's training loss depend on chance or on its batch."""
-    frozen = frozen_norms(module)
-    kinds = set()
-    for layer in module.modules():
-        if layer.training and isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0:
-            kinds.add("dropout")
-        elif layer.training and isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer not in frozen:
-            kinds.add("BatchNorm")
-    return sorted(kinds)
+def _check_types(types: set[torch.dtype]) -> None:
+    if any(kind.is_complex for kind in types):
+        raise SettingError("Complex parameters cannot be sampled. Store them as pairs, with torch.view_as_real.")
+    if len(types) > 1 or not types <= {torch.float32, torch.float64}:
+        raise SettingError(
+            f"The sampled parameters are {' and '.join(sorted(map(str, types)))}. They must be all float32 or "
+            "all float64: half precision rounds the noise away. For speed use precision='bf16-mixed'."
+        )

@@ -1,8 +1,9 @@
 """Transition rules, one to a file, on flat [chains, D] tensors."""
 
+from sgmcmc.kernels.adjusted import AdjustedLangevin
 from sgmcmc.kernels.auto import Auto
 from sgmcmc.kernels.baoab import BAOAB
-from sgmcmc.kernels.base import Kernel, State
+from sgmcmc.kernels.base import Kernel, Outcome, State
 from sgmcmc.kernels.corrected import CorrectedKernel, Target
 from sgmcmc.kernels.hmc import HMC, NaiveSGHMC
 from sgmcmc.kernels.metropolis import Metropolis
@@ -17,11 +18,13 @@ __all__ = [
     "SGHMC",
     "SGLD",
     "SGNHT",
+    "AdjustedLangevin",
     "Auto",
     "CorrectedKernel",
     "Kernel",
     "Metropolis",
     "NaiveSGHMC",
+    "Outcome",
     "State",
     "Target",
 ]

@@ -1,6 +1,7 @@
 """The interface of a transition rule."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +12,23 @@ from sgmcmc.limits import check_limits
 
 @dataclass
 class State:
-    """All that a kernel remembers between steps; it is checkpointed. Tensors have the chain as first axis."""
+    """All that a kernel remembers between steps; it is checkpointed. Tensors have the chain as first axis.
+
+    A kernel asks for the energy by making `energy` a float64 tensor [chains]. Before each `update`, the chain then
+    fills it with U at `position`, from the same batch as the gradient.
+    """
 
     position: Tensor
     momentum: Tensor
     extra: dict[str, Tensor] = field(default_factory=dict)
+    energy: Tensor | None = None
+
+
+class Outcome(NamedTuple):
+    """Of each chain's proposal: its chance of acceptance, and the rise in total energy in units of T."""
+
+    acceptance: Tensor
+    energy_error: Tensor
 
 
 class Kernel:
@@ -29,6 +42,10 @@ class Kernel:
     resample_every: int | None = None
     noise_estimate: float | str = 0.0
     approximation: str | None = None  # What a baseline draws from, in place of the target.
+    needs_noise = False  # Whether it cannot run while the schedule has the noise off.
+    proposes = False  # Whether `update` returns an Outcome.
+    divergent_error = 10.0  # An energy error that shows a place which the step is too large to enter.
+    correction = True  # Whether it rejects proposals by that.
 
     def __init__(self, lr: float) -> None:
         check_limits(lr=lr)
@@ -37,7 +54,9 @@ class Kernel:
     def init(self, position: Tensor) -> State:
         return State(position, torch.zeros_like(position))
 
-    def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:
+    def update(
+        self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor
+    ) -> Outcome | None:
         """Change the state's tensors in place.
 
         `gradient` estimates ∇U at `state.position`, and `noise` is standard normal; both are
@@ -45,6 +64,13 @@ class Kernel:
         `temperature` is T, or 0 while the schedule has the noise off.
         """
         raise NotImplementedError
+
+    def point(self, state: State) -> Tensor:
+        """Where the chains are, for a kernel whose `position` is a proposal that it has yet to judge."""
+        return state.position
+
+    def restart(self, state: State) -> None:
+        """Forget what depends on the position, the mass or U: one of them has been changed from outside."""
 
     def step_size(self, num_data: int) -> float:
         """η, before the schedule."""

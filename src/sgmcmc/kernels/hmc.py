@@ -3,6 +3,8 @@
 With the Metropolis correction on H = U + r²/2 it targets exp(−U / T) exactly (Duane et al. 1987).
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ class HMC(CorrectedKernel):
 
     best_acceptance = 0.8
     exact_gradients = True
+    divergent_error = 1000.0  # As in Stan. Smaller errors occur near the largest stable step on any target.
 
     def __init__(
         self,
@@ -49,6 +52,7 @@ class NaiveSGHMC(HMC):
 
     best_acceptance = 0.65
     exact_gradients = False
+    divergent_error = math.inf
 
     @property
     def caveat(self) -> str | None:

@@ -1,5 +1,6 @@
 """The Sampler callback: it takes over a Trainer's optimisation."""
 
+import math
 import os
 import sys
 import time
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor
 
 from sgmcmc import seeds
+from sgmcmc.engine.listeners import Adapter
 from sgmcmc.engine.schedules import Schedule
-from sgmcmc.engine.weights import check_selection, freeze_others, frozen_norms
 from sgmcmc.errors import DivergenceError, SettingError, StoreError
 from sgmcmc.flavours import Callback
 from sgmcmc.kernels import SGD, Auto, Kernel
@@ -23,8 +24,10 @@ from sgmcmc.lightning.handed_back import HandedBack
 from sgmcmc.lightning.interrupts import Interrupts
 from sgmcmc.lightning.refusals import refuse_unsupported
 from sgmcmc.lightning.source_choice import choose_source
-from sgmcmc.model.likelihoods import Likelihood
-from sgmcmc.model.priors import Prior
+from sgmcmc.model.distribution_priors import PriorLike
+from sgmcmc.model.layers import check_selection, freeze_others, frozen_norms
+from sgmcmc.model.likelihoods import LikelihoodLike
+from sgmcmc.posterior.posterior import Posterior
 from sgmcmc.runs import files
 from sgmcmc.sampling.display import Display
 from sgmcmc.sampling.monitor import Monitor
@@ -45,17 +48,21 @@ class Sampler(Callback):
         temperature: T. By default 1, the Bayesian posterior; for `SGD`, 0.
         burn_in: The fraction of the run that keeps no draw. By default 0.2, and 0 with cycles.
         samples: Draws kept for each chain.
-        chains: Chains run side by side. All but the first are initialised afresh, unless `same_start`.
+        until_ess: Stop at so many effective draws and a pass. The Trainer's length is then the most that may be run.
+        chains: Chains run side by side.
+        same_start: Whether all chains start at the module's weights. By default only if those look trained: some are
+            frozen, or the prior is centred on them.
         mass: "tensor", "diagonal" or "dense" to learn one in burn-in; or the mass itself.
         control_variates: Subtract the minibatch noise at a point found in burn-in.
+        adapters: Further `Adapter`s, which tune the warm-up after the bundled ones.
         compile: Compile whole steps on resident data, on a GPU as a CUDA graph. By default where it pays.
-        prior: For a module that has none of its own. A standard normal by default.
+        prior: For a module that has none of its own, in any form that `BayesianModule` takes. By default N(0, 1).
         likelihood: Lets the run score a module that is no BayesianModule, on batches (input, target).
-        num_data: N, where the loader cannot tell.
+        num_data: N, the number of terms that the loss is a mean over, where it cannot be found. It is never rescaled.
         generalised: Sample the loss as it is, though class weights, smoothing or a penalty make it no likelihood.
         parameters: Name patterns, such as "head.*", of the parameters to sample. The rest are frozen.
         directory: The run's folder. By default the logger's.
-        seed: Of the noise, and of resident data's batches. By default torch's.
+        seed: Of the noise, and of resident data's batches. By default drawn from torch's generator.
         checkpoint_seconds: The time between checkpoints.
         verbose: Print the plan, the progress and the results.
     """
@@ -71,13 +78,15 @@ class Sampler(Callback):
         temperature: float | None = None,
         burn_in: float | None = None,
         samples: int | None = None,
+        until_ess: int | None = None,
         chains: int | None = None,
         same_start: bool | None = None,
         mass: Any = None,
         control_variates: bool | None = None,
+        adapters: Sequence[Adapter] = (),
         compile: bool | None = None,
-        prior: Prior | None = None,
-        likelihood: Likelihood | None = None,
+        prior: PriorLike | None = None,
+        likelihood: LikelihoodLike | None = None,
         num_data: int | None = None,
         generalised: bool = False,
         parameters: str | Sequence[str] | None = None,
@@ -93,7 +102,9 @@ class Sampler(Callback):
             burn_in=burn_in,
             samples=samples,
             chains=chains,
-            same_start=bool(same_start),
+            same_start=same_start,
+            until_ess=until_ess,
+            adapters=adapters,
             mass=mass,
             control_variates=control_variates,
             compile=compile,
@@ -115,10 +126,17 @@ class Sampler(Callback):
         self._run: Run | None = None
         self._saved: dict[str, Any] = {}
 
+    @property
+    def posterior(self) -> Posterior:
+        """The samples of the last `fit`."""
+        if not self.summary:
+            raise SettingError("This Sampler has no samples yet: pass it to a Trainer as a callback, and call fit.")
+        return Posterior.load(self.directory)
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        refuse_unsupported(trainer, pl_module)
+        refuse_unsupported(trainer, pl_module, self.settings)
         private.take_rank_from(trainer)
         self._cleanup, self._run, self._saved, self.summary = ExitStack(), None, {}, {}
         self._trainer, self._monitor = trainer, None  # type: Any, Monitor | None
@@ -129,12 +147,11 @@ class Sampler(Callback):
             check_selection(pl_module, self.settings.parameters)
             return ChainOptimizer([parameter for parameter in pl_module.parameters() if parameter.requires_grad])
 
-        vars(pl_module)["configure_optimizers"] = configure_optimizers
-        self._cleanup.callback(vars(pl_module).pop, "configure_optimizers", None)
+        private.stand_in_for_optimizers(pl_module, configure_optimizers, self._cleanup)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         assert self._cleanup
-        del pl_module.configure_optimizers
+        private.restore_optimizers(pl_module)
         if trainer.ckpt_path and not self._saved:
             raise SettingError(
                 f"{trainer.ckpt_path} is not a Sampler's checkpoint. To start from its weights, load them into the "
@@ -159,11 +176,11 @@ class Sampler(Callback):
         for norm in self._norms:
             self._cleanup.callback(norm.train, norm.training)
             norm.eval()
-        seed = settings.seed if settings.seed is not None else saved.get("seed", torch.initial_seed() % 2**32)
+        seed = saved.get("seed") if settings.seed is None else settings.seed
+        seed = trainer.strategy.broadcast(int(torch.randint(2**32, ())) if seed is None else seed)
         workload, started = source.workload(), time.perf_counter()
-        run = Run(settings, pl_module, workload, source.data, trainer.strategy.broadcast(seed), saved)
-        self._cleanup.callback(run.weights.release)
-        run.chain.readings.every = max(trainer.log_every_n_steps or 50, run.plan.horizon // 500)
+        run = Run(settings, pl_module, workload, source.data, seed, saved, trainer.log_every_n_steps or 50)
+        self._cleanup.callback(lambda: run.weights.release(run.chain.point()))
         source.set_validation_interval(workload, run.plan.horizon)
         source.attach(run)
         self.directory = choose_directory(trainer, settings.directory, saved.get("directory"))
@@ -173,6 +190,8 @@ class Sampler(Callback):
         if saved:
             checkpoints.restore_after_loader(trainer, saved["randomness"], self._cleanup)
         self._has_checkpoint, self._saved = bool(saved), {}
+        if self._monitor:
+            self._monitor.lengthen_if_short()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         for norm in self._norms:
@@ -201,6 +220,9 @@ class Sampler(Callback):
         if self._monitor:
             values = self._monitor.after_steps(readings, validate)
             trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items() if validate})
+            self._monitor.lengthen_if_short()
+        if chain.finished and (self.settings.until_ess or math.isinf(trainer.num_training_batches)):
+            trainer.should_stop = True  # The Trainer's own count of steps would go on.
         stop, due = self._interrupts.received, time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds
         if trainer.world_size > 1:
             wishes = torch.tensor([stop, due], device=pl_module.device)

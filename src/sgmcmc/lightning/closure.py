@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from sgmcmc.data.tensors import Batches
-from sgmcmc.engine.potential import own_log_prior
 from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError
 from sgmcmc.lightning import loaders
@@ -31,11 +30,12 @@ class ChainOptimizer(torch.optim.Optimizer):
 
     def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
         super().__init__(parameters, {"lr": 0.0})
-        self.transition: Callable[[], None] = lambda: None
+        self.source: ClosureSource | None = None
 
     def step(self, closure: Any = None) -> Any:
         loss = closure() if closure else None  # A gradient scaler has called it already.
-        self.transition()
+        if self.source:
+            self.source.transition()
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -46,7 +46,6 @@ class ClosureSource(Source):
     def __init__(self, trainer: Any, module: Any, settings: Settings, reason: str | None) -> None:
         super().__init__(trainer, module, settings)
         self._reason = reason
-        self._log_prior = own_log_prior(module)
         self._reading: Reading | None = None
         self._padding: Padding | None = None
         self._batch: Any = None
@@ -76,6 +75,7 @@ class ClosureSource(Source):
             epoch = math.ceil(size / (batch_size or size))
             steps = trainer.max_steps if trainer.max_steps > 0 else trainer.max_epochs * epoch
         notes = [f"Lightning's loop takes each step, which is slower, because {self._reason}."] if self._reason else []
+        notes += getattr(loader, "notes", [])
         if rows := loader_rows(loader, coverage, self.settings):
             self._reading, self._inspected = inspect_loss(trainer, self.module, rows, size, self.settings), True
             notes += [self._loss_note()] * has_own_loss(self.module)
@@ -95,10 +95,9 @@ class ClosureSource(Source):
 
     def attach(self, run: Run) -> None:
         self.run, self._optimizer = run, self.trainer.optimizers[0]
-        self._optimizer.transition = self._transition
+        self._optimizer.source = self
         self._parameters = list(run.weights.parameters.values())
         self._gradient = torch.zeros_like(run.weights.position)
-        self._views = list(run.weights.views(self._gradient[0]).values())
         self._loss = self._gradient.new_zeros(1)
         self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         self._offset = self.trainer.global_step - run.chain.step
@@ -156,8 +155,6 @@ class ClosureSource(Source):
             self._window_rows, self._window_open = 0, False
             self._loss.zero_()
             chain.end_step()
-        if chain.finished and math.isinf(self.trainer.num_training_batches):
-            self.trainer.should_stop = True
         stepped, self._boundary = chain.step > self._boundary, chain.step
         return stepped
 
@@ -185,7 +182,7 @@ class ClosureSource(Source):
         return self._reading.note if self._reading else "The loss could not be tried. U is num_data × the loss."
 
     @torch.no_grad()
-    def _transition(self) -> None:
+    def transition(self) -> None:
         chain, rows = self.run.chain, self._window_rows
         if not self._window_open or chain.finished:
             return
@@ -195,11 +192,6 @@ class ClosureSource(Source):
                 "on_before_optimizer_step), which changes the target. Remove it."
             )
         self._first_step = False
-        for view, parameter in zip(self._views, self._parameters, strict=True):
-            if parameter.grad is None:
-                view.zero_()
-            else:
-                view.copy_(parameter.grad.to_dense())
         accumulate, unit = self.trainer.accumulate_grad_batches, self._unit
         if self.trainer.world_size > 1:  # Replicas stay identical only if all that they act on is.
             shared = self.trainer.strategy.reduce(
@@ -207,25 +199,17 @@ class ClosureSource(Source):
             )
             self._loss, (rows, unit) = shared[:1], shared[1:].tolist()
         factor = accumulate * unit / rows if self._by_size else 1.0
-        if self._mean_window and chain.temperature:
+        if self._mean_window and chain.setup.temperature:
             factor *= rows / self._mean_window  # So that the data of a short last batch count no more than others.
-        if factor != 1:
-            self._gradient.mul_(factor)
-        self._add_own_prior()
-        chain.transition(self._loss / rows, self._gradient)
+        gradients, num_data = [parameter.grad for parameter in self._parameters], self.run.workload.num_data
+        of_prior = self.run.weights.gather_gradient(
+            chain.state.position[0], gradients, num_data, self._gradient[0], factor
+        )
+        chain.transition(self._loss / rows + of_prior, self._gradient)
         self.run.weights.bind()  # cuDNN's RNNs move their weights.
-        self._optimizer.param_groups[0]["lr"] = chain.step_size * chain.potential.num_data
+        self._optimizer.param_groups[0]["lr"] = chain.lr
         self._window_rows, self._window_open = 0, False
         self._loss.zero_()
-
-    def _add_own_prior(self) -> None:
-        with torch.enable_grad():
-            log_prior = self._log_prior()
-        if log_prior is not None and log_prior.requires_grad:
-            gradients = torch.autograd.grad(log_prior, self._parameters, allow_unused=True)
-            for view, gradient in zip(self._views, gradients, strict=True):
-                if gradient is not None:
-                    view.sub_(gradient, alpha=1 / self.run.workload.num_data)
 
     def _gradient_versions(self) -> list[int] | None:
         return [p.grad._version for p in self._parameters if p.grad is not None] if self._first_step else None

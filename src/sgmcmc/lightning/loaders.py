@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from sgmcmc.data.tensors import Batches, Split, TensorData, checksum, shuffled_rows
 from sgmcmc.errors import SettingError
+from sgmcmc.lightning import private
 
 TRAIN_SCORED = 1000  # Training data on which the train metrics are computed.
 _WHOLE_SAMPLERS = (torch_data.RandomSampler, torch_data.SequentialSampler, torch_data.DistributedSampler)
@@ -60,12 +61,11 @@ def fingerprint(loader: Any) -> str | None:
 def held_out(trainer: Any, train: Split | None, device: torch.device) -> dict[str, Any]:
     """Batches to score, in a fixed order and never divided among ranks. Tensors are kept on `device`."""
     batches: dict[str, Any] = {}
-    source = trainer.fit_loop.epoch_loop.val_loop._data_source
     if isinstance(trainer.datamodule, TensorData):
         batches = {
             name: part.to(device).chunks() for name, part in trainer.datamodule.splits.items() if name != "train"
         }
-    elif source.is_defined() and isinstance(loader := source.dataloader(), DataLoader):
+    elif isinstance(loader := private.given_validation_loader(trainer), DataLoader):
         batches["val"] = split.to(device).chunks() if (split := as_split(loader)) else _in_order(loader)
         first = next(iter(batches["val"]))
         if not (isinstance(first, list | tuple) and len(first) == 2):

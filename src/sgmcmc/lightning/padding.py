@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from sgmcmc.engine.weights import random_layers
+from sgmcmc.model.layers import random_layers
 
 
 class Padding:

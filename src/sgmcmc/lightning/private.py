@@ -1,5 +1,6 @@
 """Every use of what Lightning keeps private. Tests cover each, and pyproject.toml holds Lightning to one release."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -27,3 +28,46 @@ def skip_validation_without_drawing(trainer: Any, cleanup: ExitStack) -> None:
 def take_rank_from(trainer: Any) -> None:
     """Loggers read their rank from SLURM_PROCID, and so write nothing in a task that has a run of its own."""
     rank_zero_only.rank = trainer.global_rank  # type: ignore[attr-defined]
+
+
+def stand_in_for_optimizers(module: Any, configure: Callable[[], Any], cleanup: ExitStack) -> None:
+    """Lightning has no hook between calling `configure_optimizers` and loading a checkpoint into its result."""
+    vars(module)["configure_optimizers"] = configure
+    cleanup.callback(restore_optimizers, module)
+
+
+def restore_optimizers(module: Any) -> None:
+    vars(module).pop("configure_optimizers", None)
+
+
+def given_validation_loader(trainer: Any) -> Any:
+    source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    return source.dataloader() if source.is_defined() else None
+
+
+def swap_train_loader(trainer: Any, loader: Any) -> Any:
+    """Returns what was there before: a loader, or the module that makes one."""
+    source, trainer.fit_loop._combined_loader = trainer.fit_loop._data_source, None
+    before, source.instance = source.instance, loader
+    return before
+
+
+def set_progress(trainer: Any, steps: int, epochs: int | None = None) -> None:
+    """Make `global_step` and `current_epoch` read so. Without `epochs`, for the automatic optimisation that follows."""
+    loop = trainer.fit_loop.epoch_loop
+    loop.manual_optimization.optim_step_progress.total.completed = steps
+    if epochs is None:
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = steps
+    else:
+        current = trainer.fit_loop.epoch_progress.current
+        current.processed = current.completed = epochs
+
+
+def saves_by_step(checkpoint_callback: Any) -> bool:
+    return bool(checkpoint_callback._every_n_train_steps)
+
+
+def transferred(trainer: Any, module: Any, batch: Any) -> Any:
+    """A batch as `training_step` gets it: in the Trainer's precision, on its device, and past the module's hooks."""
+    batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+    return module._apply_batch_transfer_handler(batch, trainer.strategy.root_device)

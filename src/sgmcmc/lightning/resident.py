@@ -2,17 +2,17 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from sgmcmc.data.tensors import Split
 from sgmcmc.engine.recorded.compiled import CompiledSteps, pays
 from sgmcmc.engine.recorded.cores import limited_to, share_cores
 from sgmcmc.engine.recorded.replayed import ReplayedSteps
 from sgmcmc.engine.workload import Workload
 from sgmcmc.kernels import CorrectedKernel
-from sgmcmc.lightning import loaders
+from sgmcmc.lightning import loaders, private
 from sgmcmc.lightning.source import Source
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.sampling.run import Run
@@ -29,15 +29,16 @@ class ResidentSource(Source):
         split = loaders.as_split(loader)
         assert split
         if trainer.precision == "64-true" and split.inputs.is_floating_point():
-            split = Split(split.inputs.double(), split.targets, split.augment)
+            split = replace(split, inputs=split.inputs.double())
         self.data, self._loader = split, loader
         self.run: Run | None = None
         self._threads = torch.get_num_threads()
-        self._data_source = trainer.fit_loop._data_source
-        self._before = self._data_source.instance, trainer.limit_val_batches, trainer.val_check_interval
-        self._data_source.instance, trainer.limit_val_batches, trainer.val_check_interval = (_Ticks(self), 0, 1.0)
-        module.automatic_optimization = False
-        vars(module)["training_step"] = self._run_block
+        self._before = (
+            private.swap_train_loader(trainer, _Ticks(self)),
+            trainer.limit_val_batches,
+            trainer.val_check_interval,
+        )
+        trainer.limit_val_batches, trainer.val_check_interval, module.automatic_optimization = 0, 1.0, False
         if trainer.progress_bar_callback:
             trainer.progress_bar_callback.disable()  # It would count blocks.
 
@@ -48,45 +49,43 @@ class ResidentSource(Source):
         epoch = 1 if isinstance(self.settings.kernel, CorrectedKernel) else -(-len(self.data) // batch_size)
         limits = [self.trainer.max_steps, (self.trainer.max_epochs or -1) * epoch]
         steps = min(limit for limit in limits if limit > 0)
-        return Workload(len(self.data), batch_size, epoch, steps, self.data.fingerprint(), bool(self.data.augment))
+        data = self.data
+        return Workload(len(data), batch_size, epoch, steps, data.fingerprint(), bool(data.augment), list(data.notes))
 
     def attach(self, run: Run) -> None:
         self.run, wanted, chain, target = run, self.settings.compile, run.chain, run.target
         assert target
         if wanted is False or isinstance(self.settings.kernel, CorrectedKernel):
             return
-        if chain.position.is_cuda:
-            run.fast = ReplayedSteps(chain, target)
-        elif chain.position.is_cpu and (wanted or pays(chain, target)):
-            run.fast, self._threads = CompiledSteps(chain, target), share_cores(chain, target)
+        if chain.state.position.is_cuda:
+            run.recorded = ReplayedSteps(chain, target)
+        elif chain.state.position.is_cpu and (wanted or pays(chain, target)):
+            run.recorded, self._threads = CompiledSteps(chain, target), share_cores(chain, target)
 
     def release(self) -> None:
         trainer = self.trainer
-        self._data_source.instance, trainer.limit_val_batches, trainer.val_check_interval = self._before
-        trainer.fit_loop._combined_loader = None  # The ticks are no use to another fit.
-        progress = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step
-        progress.total.completed = trainer.global_step
+        loader, trainer.limit_val_batches, trainer.val_check_interval = self._before
+        private.swap_train_loader(trainer, loader)
+        private.set_progress(trainer, trainer.global_step)
         self.module.automatic_optimization = True
-        del self.module.training_step
         if trainer.progress_bar_callback:
             trainer.progress_bar_callback.enable()
 
-    def _run_block(self, tick: Any, batch_idx: int) -> None:
+    def before_batch(self, batch: Any, index: int) -> None:
+        """Take a block of steps."""
         run = self.run
         assert run and run.target
         chain, deadline = run.chain, time.perf_counter() + BLOCK_SECONDS
-        pauses = [chain.readings.every, self.validate_every]
+        pauses = [chain.every, self.validate_every]
         stop = min(run.plan.steps, *(chain.step - chain.step % every + every for every in pauses)) if chain.step else 1
         with torch.no_grad(), limited_to(self._threads):
             while chain.step < stop:
-                if not (run.fast and run.fast.advance(stop)):
-                    chain.advance(run.target)
+                if not (run.recorded and run.recorded.advance(stop)):
+                    chain.advance()
                 if time.perf_counter() > deadline:
                     break
         run.weights.bind()
-        loop = self.trainer.fit_loop
-        loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = chain.step
-        loop.epoch_progress.current.processed = (chain.step - 1) // run.workload.steps_per_epoch
+        private.set_progress(self.trainer, chain.step, (chain.step - 1) // run.workload.steps_per_epoch)
 
 
 class _Ticks:

@@ -7,14 +7,13 @@ import torch
 from sgmcmc.data.tensors import Batches, Split
 from sgmcmc.errors import SettingError
 from sgmcmc.flavours import is_a, overrides
-from sgmcmc.lightning import loaders
+from sgmcmc.lightning import loaders, private
 from sgmcmc.lightning.closure import ClosureSource
 from sgmcmc.lightning.loss.startup import inspect_loss
 from sgmcmc.lightning.resident import ResidentSource
 from sgmcmc.lightning.rows import rows_of
 from sgmcmc.lightning.source import Source
 from sgmcmc.model.bayesian import BayesianModule
-from sgmcmc.model.priors import GaussianGamma
 from sgmcmc.sampling.settings import Settings
 
 _HOOKS = (
@@ -30,10 +29,10 @@ _BASES = ("Callback", "BayesianModule", "LightningModule", "ModelHooks", "DataHo
 def choose_source(trainer: Any, module: Any, settings: Settings) -> Source:
     need, reason = settings.needs_resident_data, None
     if isinstance(module, BayesianModule):
-        loader = trainer.fit_loop._data_source.dataloader()
+        loader = private.given_train_loader(trainer)
         if not (reason := _obstacle(trainer, module, settings, loader)):
             return ResidentSource(trainer, module, settings, loader)
-        if isinstance(getattr(module.likelihood, "sigma", None), GaussianGamma):
+        if module.likelihood.gibbs:
             need = "A noise level with Gibbs steps"
     if need:
         raise SettingError(
@@ -78,7 +77,7 @@ def _loss_obstacle(trainer: Any, module: Any, settings: Settings, split: Split, 
     """Resident data take the loss for a mean over rows, as it is unless a subclass has changed it."""
     rows = rows_of(Batches(split, batch_size, seed=0), range(len(split)), batch_size)
     assert rows
-    reading = inspect_loss(trainer, module, rows, len(split), settings)
+    reading = inspect_loss(trainer, module, rows, len(split), settings, resident=True)
     if reading and (reading.faults or not reading.unscaled or reading.num_data != len(split)):
         return "its loss is not a plain mean over rows"
     return None
@@ -87,6 +86,9 @@ def _loss_obstacle(trainer: Any, module: Any, settings: Settings, split: Split, 
 def _works_with_blocks(callback: Any) -> bool:
     if is_a(callback, "ModelCheckpoint"):  # Lightning's default one saves only the end.
         return not (
-            callback.monitor or callback._every_n_train_steps or callback.save_top_k != 1 or callback.every_n_epochs > 1
+            callback.monitor
+            or private.saves_by_step(callback)
+            or callback.save_top_k != 1
+            or callback.every_n_epochs > 1
         )
     return is_a(callback, "Sampler", "ProgressBar", "Timer")

@@ -5,24 +5,45 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from sgmcmc.errors import SettingError
 from sgmcmc.flavours import LightningModule
-from sgmcmc.model.likelihoods import Likelihood, Normal
-from sgmcmc.model.priors import Prior
+from sgmcmc.model.distribution_priors import PriorLike, by_pattern
+from sgmcmc.model.distributions import unvalidated
+from sgmcmc.model.likelihoods import Likelihood, LikelihoodLike, as_likelihood
 
 
 class BayesianModule(LightningModule):
-    """Batches are (input, target). The prior covers the network; a likelihood brings its own."""
+    """A model whose batches are (input, target).
 
-    def __init__(self, network: nn.Module, likelihood: Likelihood, prior: Prior | None = None) -> None:
+    Args:
+        network: Any module. Its output may be a tensor, or whatever the likelihood takes.
+        likelihood: A named one, such as `Categorical()`, or a function from the output to a torch distribution.
+        prior: A named one, a torch distribution, a function from the named parameters to one, or a dict of
+            these by name pattern. By default the network's `log_prior()`, or else a standard normal.
+    """
+
+    same_start = False  # Whether the model itself asks that all chains start where it is.
+
+    def __init__(self, network: nn.Module, likelihood: LikelihoodLike, prior: PriorLike | None = None) -> None:
         super().__init__()
-        if not isinstance(likelihood, Likelihood):
-            raise SettingError(f"likelihood must be such as Categorical() or Normal(), not {likelihood!r}.")
-        self.network, self.likelihood, self.prior = network, likelihood, prior
+        if not isinstance(network, nn.Module):
+            raise SettingError(f"network must be an nn.Module, which holds the parameters, not {network!r}.")
+        if prior is not None:
+            by_pattern(prior)
+        self.network = network
+        self.likelihood: Likelihood = as_likelihood(likelihood)
+        self.prior = prior
 
-    def forward(self, inputs: Any) -> Tensor:
+    def forward(self, inputs: Any) -> Any:
         return self.network(inputs)
+
+    def predictive(self, inputs: Any) -> Distribution:
+        """Of new targets, under the present weights."""
+        output = self(inputs)
+        with unvalidated():
+            return self.likelihood.distribution(output)
 
     def loss(self, inputs: Any, targets: Tensor) -> Tensor:
         """The mean negative log-likelihood."""
@@ -30,11 +51,12 @@ class BayesianModule(LightningModule):
 
     def quantities(self, draws: dict[str, Tensor]) -> dict[str, Tensor]:
         """What to report besides the raw tensors, from draws [draw, chain, ...] by tensor name."""
-        if isinstance(self.likelihood, Normal) and "likelihood.log_sigma" in draws:
-            return {"sigma": draws["likelihood.log_sigma"].exp() * self.likelihood.unit}
-        return {}
+        own = {name.removeprefix("likelihood."): draw for name, draw in draws.items() if name.startswith("likelihood.")}
+        return self.likelihood.quantities(own)
 
-    def training_step(self, batch: Sequence[Any], batch_idx: int) -> Tensor:
+    def training_step(self, batch: Sequence[Any], batch_idx: int) -> Tensor | None:
+        if not self.automatic_optimization:
+            return None  # The Sampler holds the data, and has just taken a block of steps itself.
         return self.loss(*batch)
 
     def validation_step(self, batch: Sequence[Any], batch_idx: int) -> None:

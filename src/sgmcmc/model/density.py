@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from sgmcmc.errors import check_number
+from sgmcmc.errors import SettingError, check_number
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.likelihoods import Likelihood
 from sgmcmc.model.priors import Flat
@@ -15,20 +15,24 @@ from sgmcmc.model.priors import Flat
 class Density(BayesianModule):
     """Samples `log_prob(theta)`, a function of one point. It need not be normalised, and its terms are summed.
 
-    Chains start uniformly within `spread` of `start`. `gradient_noise` is the variance of Gaussian
-    noise added to each stochastic gradient; exact gradients and the energy have none.
+    Args:
+        log_prob: May be −∞ in places, which only a kernel with an accept step can respect. `Auto` takes one.
+        start: A point where the density is not zero.
+        spread: Chains start uniformly within this of `start`. By default the first starts there, and the others apart.
+        gradient_noise: The variance of Gaussian noise added to each stochastic gradient. Exact gradients have none.
     """
 
     def __init__(
         self,
         log_prob: Callable[[Tensor], Tensor],
         start: Sequence[float] | Tensor,
-        spread: float = 0.0,
+        spread: float | None = None,
         gradient_noise: float = 0.0,
     ) -> None:
-        check_number("spread", spread, least=0)
+        check_number("spread", 0 if spread is None else spread, least=0)
         check_number("gradient_noise", gradient_noise, least=0)
-        super().__init__(_Point(log_prob, torch.as_tensor(start), spread, gradient_noise), Energy(), Flat())
+        super().__init__(_Point(log_prob, torch.as_tensor(start), spread or 0, gradient_noise), Energy(), Flat())
+        self.same_start = spread == 0
         self.density_name = repr(log_prob) if isinstance(log_prob, nn.Module) else getattr(log_prob, "__name__", None)
 
     def train_dataloader(self) -> DataLoader:
@@ -40,6 +44,12 @@ class Energy(Likelihood):
 
     def nll(self, output: Tensor, target: Tensor) -> Tensor:
         return output
+
+    def check(self, output: Tensor, target: Tensor) -> None:
+        pass
+
+    def distribution(self, output: Tensor) -> torch.distributions.Distribution:
+        raise SettingError("A Density has no data to predict. Its samples are `posterior.draws('theta')`.")
 
 
 class _Point(nn.Module):

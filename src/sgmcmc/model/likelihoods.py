@@ -1,90 +1,138 @@
 """How a network's output becomes a distribution over targets."""
 
 import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.distributions import Distribution
 
-from sgmcmc.errors import check_number
+from sgmcmc.errors import SettingError
+from sgmcmc.model.distributions import FactoringSoftly, elementwise, log_density, unvalidated
 from sgmcmc.model.priors import GaussianGamma
 
 
 class Likelihood(nn.Module):
-    def nll(self, output: Tensor, target: Tensor) -> Tensor:
-        """−log p(datum), one number for each datum of the batch."""
-        raise NotImplementedError
+    """The base class of likelihoods. A subclass defines `distribution`; the loss, scores and predictions follow.
 
-    def moments(self, output: Tensor) -> Tensor:
-        """Numbers, along the last axis, whose average over samples describes the samples' mixture."""
+    Its parameters are sampled with the network's, under its `log_prior` if it has one, or else under the model's.
+    """
+
+    def distribution(self, output: Any) -> Distribution:
+        """Of a batch's targets, given the network's output."""
         raise NotImplementedError
 
     def log_prior(self) -> Tensor | None:
         """The log prior of the likelihood's own parameters, Jacobian included."""
         return None
 
+    def quantities(self, draws: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What to report, from draws [draw, chain, ...] of its own tensors by name."""
+        return {}
 
-class Categorical(Likelihood):
-    """Outputs are logits [batch, classes]. A single logit is class 1 against class 0."""
+    @property
+    def gibbs(self) -> GaussianGamma | None:
+        """The law of a precision that `redraw` redraws, if there is one."""
+        return None
 
-    def nll(self, output: Tensor, target: Tensor) -> Tensor:
-        logits = output.unsqueeze(1) if output.ndim == 1 else output
-        labels = target.long().reshape(logits.shape[:1] + logits.shape[2:])
-        if logits.shape[1] > 1:
-            return _per_datum(functional.cross_entropy(logits, labels, reduction="none"))
-        # Looked up, so that a label other than 0 and 1 is an error.
-        signs = torch.arange(1, -2, -2, dtype=logits.dtype, device=logits.device).index_select(0, labels.flatten())
-        return _per_datum(functional.softplus(logits.squeeze(1) * signs.view_as(labels)))
+    def redraw(self, batches: Iterable[tuple[Any, Tensor]], temperature: float, random: np.random.Generator) -> None:
+        """A Gibbs step, from the outputs and targets of all the data."""
+        raise NotImplementedError
 
-    def moments(self, output: Tensor) -> Tensor:
-        logits = output.unsqueeze(1) if output.ndim == 1 else output
-        if logits.shape[1] == 1:
-            logits = torch.cat([torch.zeros_like(logits), logits], 1)
-        return logits.softmax(1).movedim(1, -1)
+    def nll(self, output: Any, target: Tensor) -> Tensor:
+        """−log p(datum), one number for each datum of the batch."""
+        with unvalidated():
+            distribution = self.distribution(output)
+            values = -self.log_prob(distribution, aligned(distribution, target))
+        if values.shape[:1] != target.shape[:1]:
+            raise SettingError(
+                f"The likelihood's event, of shape {list(distribution.event_shape)}, takes in the batch's rows. "
+                "Pass them as a single datum, x[None] and y[None]."
+            )
+        return values.flatten(1).sum(1) if values.ndim > 1 else values
+
+    def log_prob(self, distribution: Distribution, target: Tensor) -> Tensor:
+        return log_density(distribution, target)
+
+    def check(self, output: Any, target: Tensor) -> None:
+        """Refuse targets that are impossible under any weights."""
+        with unvalidated():
+            distribution = self.distribution(output)
+            target, core = aligned(distribution, target), elementwise(distribution)
+        if target.isnan().any():
+            raise SettingError("The targets hold NaN. Leave those rows out.")
+        support = getattr(type(core), "support", None)  # A property, if it depends on the weights.
+        if hasattr(support, "check") and not isinstance(support, property):
+            valid = support.check(target)  # type: ignore[union-attr]
+            if not valid.all():
+                found = target[~valid][0].tolist()
+                raise SettingError(f"The target {found} is impossible under {type(core).__name__}: {support}.")
 
 
-class Normal(Likelihood):
-    """target = offset + unit · (output + σ·z), with z standard normal.
+LikelihoodLike: TypeAlias = Likelihood | Callable[[Any], Distribution]
 
-    `sigma` is a known σ; or None, for a σ that is sampled (as its logarithm) under a flat prior on σ > 0;
-    or a `GaussianGamma`, for a precision 1/σ² that is redrawn by Gibbs steps.
-    """
 
-    def __init__(self, sigma: float | GaussianGamma | None = None, offset: float = 0.0, unit: float = 1.0):
+class FromFunction(Likelihood):
+    def __init__(self, function: Callable[[Any], Distribution]) -> None:
         super().__init__()
-        check_number("unit", unit, above=0)
-        self.sigma, self.offset, self.unit = sigma, offset, unit
-        self.log_sigma: Tensor
-        if sigma is None:
-            self.log_sigma = nn.Parameter(torch.zeros(()))
-        elif isinstance(sigma, GaussianGamma):
-            self.register_buffer("log_sigma", torch.tensor(-math.log(sigma.precision) / 2))
-        else:
-            check_number("sigma", sigma, above=0)
-            self.register_buffer("log_sigma", torch.tensor(math.log(sigma)), persistent=False)
+        self.function = function
 
-    def extra_repr(self) -> str:
-        units = "" if (self.offset, self.unit) == (0, 1) else f", offset={self.offset:.6g}, unit={self.unit:.6g}"
-        return f"sigma={self.sigma or 'sampled'}{units}"
+    def distribution(self, output: Any) -> Distribution:
+        with FactoringSoftly():
+            found = self.function(output)
+        if not isinstance(found, Distribution):
+            raise SettingError(f"A likelihood must return a torch distribution, not {type(found).__name__}.")
+        return found
 
-    def residuals(self, output: Tensor, target: Tensor) -> Tensor:
-        if (self.offset, self.unit) != (0, 1):
-            target = (target - self.offset) / self.unit
-        # Reshaping keeps [batch, 1] and [batch] from broadcasting to a square.
-        return output - target.reshape(output.shape).to(self.log_sigma.dtype)
-
-    def nll(self, output: Tensor, target: Tensor) -> Tensor:
-        squares = self.residuals(output, target).square() * ((-2 * self.log_sigma).exp() / 2)
-        return _per_datum(squares + (self.log_sigma + math.log(self.unit * math.sqrt(2 * math.pi))))
-
-    def moments(self, output: Tensor) -> Tensor:
-        """The mean, its square and the noise variance, before `offset` and `unit`."""
-        mean = output.double()
-        return torch.stack([mean, mean.square(), (2 * self.log_sigma.double()).exp().expand_as(mean)], -1)
-
-    def log_prior(self) -> Tensor | None:
-        return self.log_sigma if self.sigma is None else None
+    def __repr__(self) -> str:
+        return "a function of the output"
 
 
-def _per_datum(values: Tensor) -> Tensor:
-    return values.flatten(1).sum(1) if values.ndim > 1 else values
+def as_likelihood(given: Any) -> Likelihood:
+    if isinstance(given, Likelihood):
+        return given
+    is_loss = isinstance(given, nn.modules.loss._Loss) or getattr(given, "__module__", "") == "torch.nn.functional"
+    if not callable(given) or is_loss or (isinstance(given, type) and issubclass(given, Likelihood)):
+        raise SettingError(
+            f"likelihood must be such as Categorical() or Normal(), or a function from the network's output to a "
+            f"torch distribution, not {given!r}."
+        )
+    return FromFunction(given)
+
+
+def likelihood_of(module: nn.Module, given: LikelihoodLike | None) -> Likelihood | None:
+    """The module's own, or else the given one. Two that differ are refused."""
+    own, other = getattr(module, "likelihood", None), None if given is None else as_likelihood(given)
+    if not isinstance(own, Likelihood):
+        if other and list(other.parameters()):
+            raise SettingError(
+                f"{other} has a parameter to sample, which takes BayesianModule(network, likelihood). For this "
+                "module give a known value, as in Normal(sigma=0.5)."
+            )
+        return other
+    if other and (repr(other) != repr(own) or getattr(other, "function", None) is not getattr(own, "function", None)):
+        raise SettingError(f"There are two likelihoods, the module's {own} and likelihood={other}: remove the second.")
+    return own
+
+
+def aligned(distribution: Distribution, target: Tensor) -> Tensor:
+    """The targets in the distribution's shape. Broadcasting would make [batch, 1] and [batch] a square."""
+    shape = distribution.batch_shape + distribution.event_shape
+    if not target.is_floating_point() and not isinstance(elementwise(distribution), torch.distributions.Categorical):
+        target = target.to(torch.get_default_dtype())
+    if [size for size in shape if size != 1] == [size for size in target.shape if size != 1] and (
+        not target.ndim or shape[:1] == target.shape[:1]
+    ):
+        return target.reshape(shape)
+    # One distribution may serve all the rows, or all of their numbers.
+    each = distribution.event_shape if math.prod(distribution.batch_shape) == 1 else shape[shape[:1] == (1,) :]
+    if target.shape[1:] == each or (
+        each == distribution.event_shape and target.shape[target.ndim - len(each) :] == each
+    ):
+        return target
+    raise SettingError(
+        f"The likelihood is a distribution of shape {list(shape)}, and the targets have shape {list(target.shape)}. "
+        "Both need the batch as their first axis, and the same sizes after it."
+    )

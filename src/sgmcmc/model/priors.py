@@ -1,34 +1,87 @@
-"""Priors on a network's weights. They describe; `sampling.potential` applies them."""
+"""Priors on named tensors. They describe; `model.joint_prior` puts them together, and the engine applies them."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from sgmcmc.errors import check_count, check_number
 
+if TYPE_CHECKING:  # The command line checks a prior's settings before it imports torch.
+    import numpy as np
+    from torch import Tensor
+    from torch.distributions import Transform
+
+
+class Prior:
+    """The base class of priors. A subclass defines `log_prob`, and `bijection` if some values are impossible.
+
+    Runs compare their priors by `repr`, so a dataclass is convenient.
+    """
+
+    def log_prob(self, tensors: "Mapping[str, Tensor]") -> "Tensor":
+        """The log density, up to a constant, of the tensors that this prior covers. Its terms are summed."""
+        raise NotImplementedError
+
+    def bijection(self) -> "Transform | None":
+        """From all real numbers onto the support, such as `biject_to(constraints.positive)`. None is the identity."""
+        return None
+
+    def given(self, parameters: "Mapping[str, Tensor]") -> "Prior":
+        """This prior at the present values of the model's other parameters."""
+        return self
+
+    def as_gaussian(self, initial: "Tensor") -> "tuple[Tensor | float, Tensor | float] | None":
+        """The mean and precision for a tensor that starts at `initial`, if the prior is an independent Gaussian.
+
+        Its gradient then costs one operation, and `log_prob` is not called.
+        """
+        return None
+
+    @property
+    def gibbs(self) -> "GaussianGamma | None":
+        """The law of each tensor's precision, if Gibbs steps are to redraw it."""
+        return None
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
 
 @dataclass(frozen=True)
-class Flat:
+class Flat(Prior):
     """No prior. The posterior is proper only if the data pin down every parameter."""
 
+    def as_gaussian(self, initial: "Tensor") -> tuple[float, float]:
+        return 0.0, 0.0
+
 
 @dataclass(frozen=True)
-class Gaussian:
-    """Independent N(mean, std²) on every sampled weight. `mean="initial"` is the weights at the start."""
+class Gaussian(Prior):
+    """Independent N(mean, std²) on every number.
 
-    std: float = 1.0
+    Args:
+        std: A number; or "fan_in", for 1 / sqrt(the inputs of a unit) in a weight matrix and 1 in any other tensor.
+        mean: A number; or "initial", for the weights at the start.
+    """
+
+    std: float | str = 1.0
     mean: float | str = 0.0
 
     def __post_init__(self) -> None:
-        check_number("the prior's std", self.std, above=0)
-        vars(self)["std"] = float(self.std)  # Runs compare their priors as text.
+        if self.std != "fan_in":
+            check_number("the prior's std, unless it is 'fan_in',", self.std, above=0)
+            vars(self)["std"] = float(self.std)  # Runs compare their priors as text.
         if self.mean != "initial":
             check_number("the prior's mean, unless it is 'initial',", self.mean)
             vars(self)["mean"] = float(self.mean)
 
+    def as_gaussian(self, initial: "Tensor") -> "tuple[Tensor | float, float]":
+        precision = math.prod(initial.shape[1:]) if isinstance(self.std, str) else self.std**-2
+        return initial if isinstance(self.mean, str) else self.mean, precision
+
 
 @dataclass(frozen=True)
-class GaussianGamma:
+class GaussianGamma(Prior):
     """N(0, 1/λ) with one precision λ ~ Gamma(shape, rate) for each tensor.
 
     Each λ starts at `precision`, and is redrawn by a Gibbs step after `every` transitions (by default
@@ -47,12 +100,16 @@ class GaussianGamma:
         if self.every is not None:
             check_count("the prior's every", self.every)
 
+    @property
+    def gibbs(self) -> "GaussianGamma":
+        return self
+
+    def as_gaussian(self, initial: "Tensor") -> tuple[float, float]:
+        return 0.0, self.precision
+
     def redraw(
-        self, count: int | np.ndarray, squares: np.ndarray, temperature: float, random: np.random.Generator
-    ) -> np.ndarray:
+        self, count: "int | np.ndarray", squares: "np.ndarray", temperature: float, random: "np.random.Generator"
+    ) -> "np.ndarray":
         """λ given `count` values whose squares sum to `squares`, under the tempered joint law."""
         shape = (self.shape - 1 + count / 2) / temperature + 1
         return random.gamma(shape, temperature / (self.rate + squares / 2))
-
-
-Prior = Flat | Gaussian | GaussianGamma

@@ -1,92 +1,63 @@
-"""Whether draws can be trusted: convergence, spread against the target's, and the verdict."""
+"""R-hat and effective sample sizes (Vehtari et al. 2021) as ArviZ has them, for thousands of quantities at once."""
 
 import math
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 MOST_DRAWS = 100_000  # For each quantity. More chains than fit add time and no information.
-R_HAT_ADVICE, R_HAT_ALARM = 1.01, 1.2
-FEW_CYCLES = 8
-DISPERSION_ALARM = 1.2
-HEAT_ALARM = 1.5
+PIECE = 2**20  # Numbers worked on together.
 
 
-def convergence(draws: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Rank-normalised split R-hat and bulk ESS of draws [chain, draw, quantity]; NaN from too few."""
-    from arviz_stats.base import array_stats
+class Mixing(NamedTuple):
+    """For each quantity, or NaN from too few draws. `spread_ess` is that of the distance from the median."""
 
+    r_hat: Tensor
+    ess: Tensor
+    spread_ess: Tensor
+
+
+def mixing(draws: Tensor) -> Mixing:
+    """Of draws [chain, draw, quantity], with each chain split in two and the values replaced by their ranks."""
     chains, length, count = draws.shape
     if length < 8:
-        return np.full(count, np.nan), np.full(count, np.nan)
-    used = draws[: max(4, MOST_DRAWS // length)].double().numpy()
-    # ArviZ wants two chains for R-hat; one chain's halves serve.
-    compared = used if chains > 1 else used[0, : length // 2 * 2].reshape(2, -1, count)
-    with np.errstate(all="ignore"):
-        r_hat = array_stats.rhat(compared, chain_axis=0, draw_axis=1)
-        ess = array_stats.ess(used, chain_axis=0, draw_axis=1)
-    return r_hat, ess * chains / len(used)
+        return Mixing(*torch.full([3, count], math.nan, dtype=torch.float64))
+    used, half, parts = draws[: max(4, MOST_DRAWS // length)], length // 2, []
+    for piece in used.split(max(1, PIECE // (len(used) * length)), 2):
+        halves = torch.cat([piece[:, :half], piece[:, -half:]]).movedim(2, 0).double().contiguous()
+        folded = (halves - _median(halves.flatten(1))[:, None, None]).abs()
+        (bulk_r, bulk_ess), (spread_r, spread_ess) = (_r_hat_and_ess(_normal_scores(x)) for x in (halves, folded))
+        parts.append(torch.stack([bulk_r.fmax(spread_r), bulk_ess, spread_ess]))
+    r_hat, ess, spread_ess = torch.cat(parts, 1)
+    return Mixing(r_hat, ess * chains / len(used), spread_ess * chains / len(used))
 
 
-def dispersion(positions: Tensor, gradients: Tensor, quantities: Tensor, temperature: float) -> tuple[Tensor, float]:
-    """Each quantity's sd over the draws as a multiple of the target's, and the configurational temperature.
-
-    Arguments have one row for each draw; `gradients` is the exact ∇U. With Σ = Cov(θ), M = Cov(θ, ∇U)
-    is T·I on any target, and Σ·∇²U on a Gaussian whatever the draws: so T·M⁻¹Σ is the target's covariance.
-    """
-    theta, gradient, quantity = (x.double() - x.double().mean(0) for x in (positions, gradients, quantities))
-    virial = theta.T @ gradient / len(theta)
-    heat = virial.trace().item() / theta.shape[1]
-    try:
-        covariance = theta.T @ theta / len(theta)
-        slopes = torch.linalg.solve(covariance, theta.T @ quantity / len(theta))
-        true = temperature * torch.linalg.solve(virial, covariance)
-    except torch.linalg.LinAlgError:
-        return torch.full([quantity.shape[1]], math.nan), heat
-    return ((slopes * (covariance @ slopes)).sum(0) / (slopes * (true @ slopes)).sum(0)).sqrt(), heat
+def _median(rows: Tensor) -> Tensor:
+    return (rows.median(1).values - (-rows).median(1).values) / 2
 
 
-@dataclass
-class Verdict:
-    """`warnings` say that the samples are far from the target; `advice`, how to make them better."""
+def _normal_scores(values: Tensor) -> Tensor:
+    """Ties, as after a rejected proposal, share their mean rank."""
+    ordered, order = values.flatten(1).sort()
+    ranks = (torch.searchsorted(ordered, ordered) + torch.searchsorted(ordered, ordered, right=True) + 1).double() / 2
+    scores = torch.special.ndtri((ranks - 3 / 8) / (ordered.shape[1] + 1 / 4))
+    return torch.empty_like(scores).scatter_(1, order, scores).view_as(values)
 
-    warnings: list[str] = field(default_factory=list)
-    advice: list[str] = field(default_factory=list)
 
-    def judge_mixing(self, r_hat: float, of: str, chains: int, cycles: int) -> None:
-        if math.isnan(r_hat):
-            self.advice.append("There are too few draws to tell whether the chain has converged.")
-        elif r_hat > R_HAT_ALARM and chains == 1 and 1 < cycles < FEW_CYCLES:
-            # R-hat then compares single cycles, which are meant to differ.
-            self.advice.append(
-                f"The draws form {cycles} clusters, one for each cycle (R-hat {r_hat:.2f} for {of}). That is too few "
-                "to show convergence: more cycles or chains would."
-            )
-        elif r_hat > R_HAT_ALARM:
-            cause = "The chains disagree" if chains > 1 else "The run is too short: the chain is still drifting"
-            self.warnings.append(f"{cause} (R-hat {r_hat:.2f} for {of}): run longer, or lengthen burn_in.")
-        elif r_hat > R_HAT_ADVICE:
-            self.advice.append(f"R-hat is {r_hat:.3f} for {of}: run longer for more precise results.")
-
-    def judge_spread(self, ratios: dict[str, float]) -> None:
-        name = max(ratios, key=lambda name: abs(math.log(ratios[name])) if ratios[name] > 0 else math.inf)
-        ratio = ratios[name]
-        if not ratio > 0:
-            self.warnings.append(f"The draws of {name} do not fit the target's gradients: lower lr and run longer.")
-        elif ratio > DISPERSION_ALARM:
-            self.warnings.append(
-                f"The chain is too hot: the sd of {name} is about {ratio:.2f}× the target's. "
-                "Lower lr or raise the batch size."
-            )
-        elif ratio < 1 / DISPERSION_ALARM:
-            self.warnings.append(
-                f"The run is too short: the sd of {name} is about {ratio:.2f}× the target's. Run longer or raise lr."
-            )
-
-    def judge_heat(self, ratio: float) -> None:
-        if ratio > HEAT_ALARM:
-            self.warnings.append(
-                f"The chain is running at {ratio:.1f}× the target temperature: lower lr or raise the batch size."
-            )
+def _r_hat_and_ess(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Of [quantity, chain, draw]. Autocorrelations are summed in pairs, while those are positive and falling."""
+    _, chains, length = values.shape
+    means = values.mean(2, keepdim=True)
+    power = torch.view_as_real(torch.fft.rfft(values - means, 2 * length)).square().sum((1, 3)) / chains
+    covariance = torch.fft.irfft(power)[:, :length] / length
+    within = covariance[:, :1] * length / (length - 1)
+    total = covariance[:, :1] + means.var(1)
+    correlation = 1 - (within - covariance) / total
+    correlation[:, 0] = 1
+    pairs = correlation[:, : (length - 1) // 2 * 2].unflatten(1, (-1, 2))
+    sums = pairs.sum(2)
+    summed = (sums > 0).cumprod(1).sum(1, keepdim=True).clamp_max(sums.shape[1] - 1)
+    falling = sums.cummin(1).values * (torch.arange(sums.shape[1]) < summed)
+    time = 2 * falling.sum(1) - 1 + pairs[..., 0].gather(1, summed)[:, 0].clamp_min(0)
+    return (total / within).sqrt()[:, 0], chains * length / time.clamp_min(1 / math.log10(chains * length))

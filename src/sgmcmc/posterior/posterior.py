@@ -11,21 +11,30 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map
 
-from sgmcmc.errors import SettingError, StoreError, check_count
-from sgmcmc.functional import Tensors, evaluating, in_pieces, moved_to, over_samples
-from sgmcmc.model.likelihoods import Categorical, Likelihood, Normal
-from sgmcmc.posterior.predictions import ClassAverage, ClassPrediction, NormalAverage, NormalPrediction
+from sgmcmc.errors import SettingError, StoreError, VerdictWarning, check_count
+from sgmcmc.functional import evaluating
+from sgmcmc.model.distributions import unvalidated
+from sgmcmc.model.likelihoods import LikelihoodLike
+from sgmcmc.posterior import applying, pooling
+from sgmcmc.posterior.metrics import Mixture, score_output, scores
+from sgmcmc.posterior.predictions import DRAWS, DrawnAverage, average_for, joined
+from sgmcmc.posterior.verdict import NOT_SHOWN, UNRELIABLE
 from sgmcmc.runs.files import runs_in
 from sgmcmc.runs.store import Reader
 
 if TYPE_CHECKING:
     from sgmcmc.posterior.serving import PosteriorModule
 
+MOST_DRAWN = 2**25  # Predictive draws in memory at once.
+
 
 class Posterior:
-    """Nothing is read until it is asked for, and nothing that is read is executed."""
+    """Stored samples. They are read when they are asked for, and nothing that is read is executed.
+
+    Loading or using the samples of an `unreliable` run, or of one at another temperature than 1, gives a warning.
+    """
 
     def __init__(self, runs: list[Reader]) -> None:
         self.runs = runs
@@ -33,6 +42,7 @@ class Posterior:
         self.num_chains = sum(run.manifest["chains"] for run in runs)
         self.finished = all(run.count >= run.manifest["draws"] for run in runs)
         self.target: dict[str, Any] = runs[0].manifest["target"]
+        self._summary: dict[str, Any] = {}
 
     @classmethod
     def load(cls, *directories: str | os.PathLike[str]) -> "Posterior":
@@ -40,7 +50,7 @@ class Posterior:
         runs = [Reader(run) for directory in directories for run in runs_in(Path(directory))]
         if not runs:
             raise SettingError("Posterior.load needs at least one run folder.")
-        _check_poolable(runs)
+        pooling.check_poolable(runs)
         posterior = cls(runs)
         for run in runs:
             if run.count < run.manifest["draws"]:
@@ -49,7 +59,23 @@ class Posterior:
             elif run.count > posterior.num_draws:
                 message = f"Pooling uses the first {posterior.num_draws} of {run.directory}'s {run.count} draws."
                 warnings.warn(message, stacklevel=2)
+        posterior._warn()
         return posterior
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What summary.json holds. Pooled runs are judged together, and `runs` has each one's own."""
+        if not self._summary:
+            whole = Posterior(self.runs)
+            pooled = self.runs[1:] and pooling.pooled_summary(self.runs, whole.num_draws, whole.scalars)
+            self._summary |= pooled or pooling.summary_of(self.runs[0])
+        return self._summary
+
+    @property
+    def verdict(self) -> str:
+        """`no problem found`, `convergence not shown` or `unreliable`; or that the draws are not a sampler's."""
+        failed = self.summary.get("status") in ("diverged", "failed")
+        return self.summary.get("verdict", UNRELIABLE if failed else NOT_SHOWN)
 
     @property
     def num_draws(self) -> int:
@@ -87,12 +113,14 @@ class Posterior:
         if sum(tensor[0, 0].numel() for tensor in tensors.values()) < sum(
             map(math.prod, self.target["parameters"].values())
         ):
-            raw = [name for name in self.names if name != "likelihood.log_sigma"]
+            raw = [name for name in self.names if name.removeprefix("likelihood.log_") not in tensors]
             tensors = {name.removeprefix("network."): self.draws(name) for name in raw} | tensors
         return {
-            f"{name}[{','.join(map(str, index))}]" if tensor[0, 0].numel() > 1 else name: tensor[(..., *index)]
+            label: column
             for name, tensor in tensors.items()
-            for index in np.ndindex(tensor.shape[2:])
+            for label, column in zip(
+                labels(name, tensor.shape[2:]), tensor.reshape(*tensor.shape[:2], -1).unbind(2), strict=True
+            )
         }
 
     def thinned(self, samples: int) -> "Posterior":
@@ -103,93 +131,154 @@ class Posterior:
         thinner._draws = self._draws[(self.num_draws - 1) % stride :: stride]
         return thinner
 
-    def as_module(self, module: nn.Module, likelihood: Likelihood | None = None) -> "PosteriorModule":
+    def as_module(self, module: nn.Module, likelihood: LikelihoodLike | None = None) -> "PosteriorModule":
         """A LightningModule that holds every sample and predicts with their average; thin a large posterior first."""
         from sgmcmc.posterior.serving import PosteriorModule
 
         self._check_not_empty()
-        rename, groups = self._names_in(module), []
-        for run in self.runs:
-            groups += [(run.fixed(), group) for group in run.states(self._draws)]
-        varying = {name for _, group in groups for name in group}
+        self._warn()
+        rename, first = applying.renaming(self.runs[0], module), self.names[0]
+        groups = [(fixed, group) for run in self.runs for fixed in [run.fixed()] for group in run.states(self._draws)]
         samples = {
             name: torch.cat(
                 [
-                    group[name] if name in group else fixed[name].expand(len(group[self.names[0]]), *fixed[name].shape)
+                    group[name] if name in group else fixed[name].expand(len(group[first]), *fixed[name].shape)
                     for fixed, group in groups
                 ]
             )
-            for name in sorted(varying)
+            for name in sorted({name for _, group in groups for name in group})
         }
-        wrapped = PosteriorModule(module, _likelihood_of(module, likelihood), moved_to(module, rename(samples)))
-        wrapped.module.load_state_dict(rename(groups[0][0]), strict=False)
-        return wrapped
+        own, stored = module.state_dict(), rename({n: t for n, t in groups[0][0].items() if n not in samples})
+        fixed = {name: tensor for name, tensor in stored.items() if not torch.equal(tensor, own[name])}
+        chosen = applying.needed_likelihood(module, likelihood)
+        return PosteriorModule(module, chosen, rename(samples), fixed, self.verdict)
 
-    def outputs(self, module: nn.Module, inputs: Any) -> Tensor:
+    def outputs(self, module: nn.Module, inputs: Any) -> Any:
         """`module(inputs)` in evaluation mode under each sample: [chain, draw, *output shape]."""
-        parts: dict[Reader, list[Tensor]] = {run: [] for run in self.runs}
-        for run, outputs in self.evaluate(module, _batches(module, inputs), module):
-            parts[run].append(torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0])
-        return torch.cat([torch.cat(part).unflatten(0, (self.num_draws, -1)) for part in parts.values()], 1).transpose(
-            0, 1
+        self._warn()
+        return self._for_each_draw(module, applying.input_batches(module, inputs), module)
+
+    def predictive_draws(
+        self, module: nn.Module, inputs: Any, likelihood: LikelihoodLike | None = None, seed: int = 0
+    ) -> Tensor:
+        """One new target for each input under each sample: [chain, draw, *target shape]."""
+        self._warn()
+        chosen = applying.needed_likelihood(module, likelihood)
+        return self._for_each_draw(
+            module,
+            applying.input_batches(module, inputs),
+            lambda batch: applying.predictive(module, chosen, batch).sample(),
+            seed,
         )
 
     def predict(
         self,
         module: nn.Module,
         inputs: Any,
-        likelihood: Likelihood | None = None,
+        likelihood: LikelihoodLike | None = None,
         quantiles: Sequence[float] = (0.05, 0.5, 0.95),
-    ) -> ClassPrediction | NormalPrediction:
-        """The equally weighted average of the samples' predictive distributions. A BayesianModule knows its own
-        likelihood. `quantiles` are for regression.
-        """
-        chosen = _likelihood_of(module, likelihood)
-        average = NormalAverage(chosen, quantiles) if isinstance(chosen, Normal) else ClassAverage()
-        batches = _batches(module, inputs)
-        for _, moments in self.evaluate(module, batches, lambda batch: chosen.moments(module(batch))):
-            average.add(torch.cat(moments, 1))
-        return average.result()
+    ) -> Any:
+        """The equally weighted average of the samples' predictive distributions.
 
-    def to_arviz(self) -> Any:
-        """All the draws, in memory, as the `posterior` group of an ArviZ DataTree."""
+        Args:
+            module: The module that was sampled, with any weights.
+            inputs: A tensor or an array; a DataLoader; or anything else that the module takes as one argument.
+            likelihood: For a module that is no BayesianModule.
+            quantiles: The levels to give, for targets that are numbers.
+
+        Returns:
+            A `ClassPrediction` if the likelihood is categorical or Bernoulli, and else a `NumberPrediction`.
+        """
+        self._warn()
+        chosen, batches = applying.needed_likelihood(module, likelihood), applying.input_batches(module, inputs)
+        samples = self.num_chains * self.num_draws
+        self._check_not_empty()
+        applying.renaming(self.runs[0], module)
+        with evaluating(module):
+            example = applying.predictive(module, chosen, batches[0])
+        blocks, parts = [batches], []
+        if isinstance(
+            average_for(example, quantiles, samples), DrawnAverage
+        ):  # It holds its draws: few rows at a time.
+            rows = max(1, MOST_DRAWN // (DRAWS * math.prod((example.batch_shape + example.event_shape)[1:])))
+            blocks = [
+                [piece] for batch in batches for piece in (batch.split(rows) if torch.is_tensor(batch) else [batch])
+            ]
+        for block in blocks:
+            average = average_for(example, quantiles, samples)
+
+            def summarise(batch: Any, average: Any = average) -> Any:
+                distribution = applying.predictive(module, chosen, batch)
+                with unvalidated():
+                    return average.summarise(distribution)
+
+            for _, results in self.evaluate(module, block, summarise):
+                average.add(_along_rows(results))
+            parts.append(average.result(self.verdict))
+        return joined(parts)
+
+    def score(self, module: nn.Module, data: Any, likelihood: LikelihoodLike | None = None) -> dict[str, float]:
+        """The posterior average's NLL; with accuracy, Brier score and calibration error, or RMSE and 90 % coverage.
+
+        `data` is a loader of (input, target) batches, or one such pair.
+        """
+        self._warn()
+        chosen, batches = applying.needed_likelihood(module, likelihood), applying.scored_batches(module, data)
+        mixtures, samples = [Mixture() for _ in batches], self.num_chains * self.num_draws
+        with evaluating(module):
+            for inputs, targets in batches:
+                chosen.check(module(inputs), targets)
+        for _, results in self.evaluate(module, batches, lambda b: score_output(chosen, module(b[0]), b[1], samples)):
+            for mixture, values in zip(mixtures, results, strict=True):
+                mixture.add(values)
+        return scores(mixtures, [targets for _, targets in batches])
+
+    def to_arviz(
+        self, module: nn.Module | None = None, data: Any = None, likelihood: LikelihoodLike | None = None
+    ) -> Any:
+        """All the draws, in memory, as the `posterior` group of an ArviZ DataTree.
+
+        Given the module and its `data`, a pair (inputs, targets), the tree also has the groups that ArviZ's LOO and
+        predictive checks need.
+        """
         from arviz_base import from_dict
 
+        self._warn()
         # A slash would be read as a path in the tree.
-        return from_dict(
-            {"posterior": {n.replace("/", ":"): self.draws(n).numpy() for n in self.names + self.quantities}}
-        )
+        groups = {"posterior": {n.replace("/", ":"): self.draws(n).numpy() for n in self.names + self.quantities}}
+        if module is not None:
+            chosen, batches = applying.needed_likelihood(module, likelihood), applying.scored_batches(module, data)
+            targets = torch.cat([targets for _, targets in batches]).cpu()
+            nll = self._for_each_draw(module, batches, lambda b: chosen.nll(module(b[0]), b[1]))
+            drawn = self._for_each_draw(module, batches, lambda b: applying.predictive(module, chosen, b[0]).sample())
+            groups["log_likelihood"], groups["observed_data"] = {"y": -nll.cpu().numpy()}, {"y": targets.numpy()}
+            groups["posterior_predictive"] = {"y": drawn.cpu().reshape(*drawn.shape[:2], *targets.shape).numpy()}
+        return from_dict(groups)
 
     def evaluate(
-        self, module: nn.Module, batches: list[Any], function: Callable[[Any], Any]
+        self, module: nn.Module, batches: list[Any], function: Callable[[Any], Any], seed: int = 0
     ) -> Iterator[tuple[Reader, list[Any]]]:
         """`function(batch)` for every batch, stacked over a group of samples at a time. Reads each sample once."""
         self._check_not_empty()
-        rename, rows = self._names_in(module), sum(map(_rows, batches))
-        for run in self.runs:
-            fixed = moved_to(module, rename(run.fixed()))
-            for group in run.states(self._draws):
-                samples = moved_to(module, rename(group))
-                with evaluating(module):
-                    results = over_samples(module, samples, fixed, lambda: list(map(function, batches)), rows)
-                yield run, results
+        return applying.under_samples(self.runs, self._draws, module, batches, function, seed)
 
-    def _names_in(self, module: nn.Module) -> Callable[[Tensors], Tensors]:
-        """Stored names as the module has them: it is the one that was sampled, or that one's network."""
-        shapes = {
-            name: list(tensor.shape)
-            for name, tensor in module.state_dict(keep_vars=True).items()
-            if torch.is_tensor(tensor)
-        }
-        prefix = "network." if self.names[0].startswith("network.") and self.names[0] not in shapes else ""
-        for name, shape in self.target["parameters"].items():
-            own = shapes.get(name.removeprefix(prefix))
-            if own != shape and name.startswith(prefix):
-                found = "it has no such tensor" if own is None else f"its own has shape {own}"
-                raise SettingError(f"This is not the module that was sampled: {name} has shape {shape}, and {found}.")
-        return lambda tensors: {
-            name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)
-        }
+    def _for_each_draw(
+        self, module: nn.Module, batches: list[Any], function: Callable[[Any], Any], seed: int = 0
+    ) -> Any:
+        parts: dict[Reader, list[Any]] = {run: [] for run in self.runs}
+        for run, results in self.evaluate(module, batches, function, seed):
+            parts[run].append(_along_rows(results))
+        runs = [tree_map(lambda *same: torch.cat(same).unflatten(0, (self.num_draws, -1)), *p) for p in parts.values()]
+        return tree_map(lambda *same: torch.cat(same, 1).transpose(0, 1), *runs)
+
+    def _warn(self) -> None:
+        name = ", ".join(str(run.directory) for run in self.runs[:3]) + ", …" * (len(self.runs) > 3)
+        if self.verdict == UNRELIABLE:
+            reasons = " ".join(self.summary.get("warnings", []))
+            warnings.warn(f"The verdict on {name} is unreliable. {reasons}", VerdictWarning, stacklevel=3)
+        if (temperature := self.target.get("temperature", 1)) not in (0, 1):
+            message = f"{name} was sampled at temperature {temperature:g}, which is not the Bayesian posterior."
+            warnings.warn(message, VerdictWarning, stacklevel=3)
 
     def _column(self, key: str) -> Tensor:
         self._check_not_empty()
@@ -206,39 +295,15 @@ class Posterior:
                 raise StoreError(f"{run.directory} has no samples yet: resume it.")
 
     def __repr__(self) -> str:
-        state = "" if self.finished else ", unfinished"
-        return f"Posterior({self.num_chains} chains × {self.num_draws} draws of {len(self.names)} tensors{state})"
+        state = self.verdict if self.finished else "unfinished"
+        return f"Posterior({self.num_chains} chains × {self.num_draws} draws of {len(self.names)} tensors, {state})"
 
 
-def _likelihood_of(module: nn.Module, given: Likelihood | None) -> Categorical | Normal:
-    own = getattr(module, "likelihood", None)
-    chosen = own if isinstance(own, Likelihood) else given
-    if not isinstance(chosen, Categorical | Normal):
-        raise SettingError("To predict, pass likelihood=Categorical() or likelihood=Normal(sigma).")
-    if chosen is not own and list(chosen.parameters()):
-        raise SettingError("This module has no sampled sigma: give a known one, as in Normal(sigma=0.5).")
-    return chosen
+def labels(name: str, shape: Sequence[int]) -> list[str]:
+    """A name for each number of a tensor."""
+    return [f"{name}[{','.join(map(str, index))}]" for index in np.ndindex(*shape)] if math.prod(shape) > 1 else [name]
 
 
-def _batches(module: nn.Module, inputs: Any) -> list[Any]:
-    inputs = moved_to(module, inputs)
-    return in_pieces(inputs) if isinstance(inputs, Tensor) and inputs.ndim and len(inputs) else [inputs]
-
-
-def _rows(batch: Any) -> int:
-    return next((max(len(leaf), 1) for leaf in tree_leaves(batch) if torch.is_tensor(leaf) and leaf.ndim), 1)
-
-
-def _check_poolable(runs: list[Reader]) -> None:
-    first = runs[0]
-    seen: dict[str, Reader] = {}
-    for run in runs:
-        for key, value in first.manifest["target"].items():
-            other = run.manifest["target"].get(key)
-            if other != value:
-                raise StoreError(
-                    f"{first.directory} and {run.directory} sample different targets, so they cannot be "
-                    f"pooled: {key} is {value} in one and {other} in the other."
-                )
-        if (twin := seen.setdefault(run.manifest["id"], run)) is not run:
-            raise StoreError(f"{twin.directory} and {run.directory} are the same run: give it once.")
+def _along_rows(results: list[Any]) -> Any:
+    """Batches' results [sample, row, ...] as one."""
+    return tree_map(lambda *same: torch.cat(same, 1), *results) if results[1:] else results[0]

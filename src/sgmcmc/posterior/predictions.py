@@ -1,92 +1,151 @@
 """The average of the samples' predictive distributions, in memory that does not grow with their number."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributions
+from torch.distributions import Distribution
+from torch.utils._pytree import tree_map
 
 from sgmcmc.errors import check_number
-from sgmcmc.model.likelihoods import Normal
-from sgmcmc.posterior.metrics import Mixture
+from sgmcmc.functional import Tensors
+from sgmcmc.model.distributions import elementwise
+from sgmcmc.posterior.metrics import Mixture, class_probabilities
 
 GRID = torch.linspace(-9, 9, 129, dtype=torch.float64).sinh()  # In sds: fine at the centre, and very wide.
 PIECE = 2**17
+DRAWS = 8000  # For each target, from which the 5 % quantile has an error of about 0.02 sd.
 
 
 @dataclass(frozen=True)
 class ClassPrediction:
-    """Uncertainties are entropies in nats: total = aleatoric (within samples) + epistemic (between them)."""
+    """Uncertainties are entropies in nats: total = aleatoric (within samples) + epistemic (between them).
+
+    For a Bernoulli likelihood, `probabilities` holds each label's chance of being 1. `verdict` is the posterior's.
+    """
 
     probabilities: Tensor
     total: Tensor
     aleatoric: Tensor
     epistemic: Tensor
+    verdict: str
 
 
 @dataclass(frozen=True)
-class NormalPrediction:
-    """sd² = aleatoric² (the noise) + epistemic² (the spread of the samples' means)."""
+class NumberPrediction:
+    """sd² = aleatoric² (the noise) + epistemic² (the spread of the samples' means). `verdict` is the posterior's."""
 
     mean: Tensor
     sd: Tensor
     aleatoric: Tensor
     epistemic: Tensor
     quantiles: dict[float, Tensor]
+    verdict: str
 
 
-class ClassAverage:
+class Average:
+    """`summarise` runs under each sample, and `add` takes its results, stacked."""
+
     def __init__(self) -> None:
-        self._probabilities, self._entropy = Mixture(), Mixture()
+        self._mixture = Mixture()
 
-    def add(self, moments: Tensor) -> None:
-        self._probabilities.add(moments)
-        self._entropy.add(_entropy(moments))
+    def summarise(self, distribution: Distribution) -> Tensors:
+        raise NotImplementedError
 
-    def result(self) -> ClassPrediction:
-        probabilities, aleatoric = self._probabilities.moments, self._entropy.moments
-        total = _entropy(probabilities)
-        return ClassPrediction(probabilities, total, aleatoric, (total - aleatoric).clamp_min(0))
+    def add(self, values: Tensors) -> None:
+        self._mixture.add(values)
+
+    def result(self, verdict: str) -> ClassPrediction | NumberPrediction:
+        raise NotImplementedError
 
 
-class NormalAverage:
+def average_for(distribution: Distribution, levels: Sequence[float], samples: int) -> Average:
+    for level in levels:
+        check_number("a quantile", level, above=0, below=1)
+    core = elementwise(distribution)
+    if class_probabilities(core) is not None:
+        return ClassAverage(isinstance(core, distributions.Bernoulli))
+    return NormalAverage(levels) if isinstance(core, distributions.Normal) else DrawnAverage(levels, samples)
+
+
+class ClassAverage(Average):
+    def __init__(self, of_labels: bool) -> None:
+        super().__init__()
+        self._of_labels = of_labels
+
+    def summarise(self, distribution: Distribution) -> Tensors:
+        probabilities = class_probabilities(distribution)
+        assert probabilities is not None
+        return {"probabilities": probabilities}
+
+    def add(self, values: Tensors) -> None:
+        super().add(values | {"entropy": _entropy(values["probabilities"])})
+
+    def result(self, verdict: str) -> ClassPrediction:
+        probabilities, aleatoric = self._mixture["probabilities"], self._mixture["entropy"]
+        total, shown = _entropy(probabilities), probabilities[..., 1] if self._of_labels else probabilities
+        return ClassPrediction(shown, total, aleatoric, (total - aleatoric).clamp_min(0), verdict)
+
+
+class NumberAverage(Average):
+    """A distribution's `latent_variance`, if it has one, is the part of its variance that is epistemic."""
+
+    def __init__(self, levels: Sequence[float]) -> None:
+        super().__init__()
+        self.levels = levels
+        self._centre = torch.empty(0)  # Sums of squares are taken around it, as a mean may dwarf its spread.
+
+    def summarise(self, distribution: Distribution) -> Tensors:
+        mean, variance = distribution.mean.double(), distribution.variance.double()
+        return {"mean": mean, "variance": variance, "latent": mean * 0 + getattr(distribution, "latent_variance", 0)}
+
+    def add(self, values: Tensors) -> None:
+        self._centre = self._centre if self._mixture.count else values["mean"][0].cpu()
+        offset = values["mean"].cpu() - self._centre
+        super().add({"offset": offset, "square": offset.square(), **{n: values[n] for n in ("variance", "latent")}})
+
+    def result(self, verdict: str) -> NumberPrediction:
+        mean, epistemic, aleatoric = self._parts()
+        found = [mean, *(variance.sqrt() for variance in (epistemic + aleatoric, aleatoric, epistemic))]
+        found += self._quantiles() if self.levels else []
+        found = [part.squeeze(1) if part.ndim == 2 else part for part in found]  # One output for each datum.
+        mean, sd, aleatoric, epistemic, *quantiles = found
+        return NumberPrediction(mean, sd, aleatoric, epistemic, dict(zip(self.levels, quantiles, strict=True)), verdict)
+
+    def _parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        offset, square, variance, latent = (self._mixture[name] for name in ("offset", "square", "variance", "latent"))
+        return self._centre + offset, (square - offset.square()).clamp_min(0) + latent, variance - latent
+
+    def _quantiles(self) -> list[Tensor]:
+        raise NotImplementedError
+
+
+class NormalAverage(NumberAverage):
     """Quantiles come from the mixture's distribution function on a grid that the first samples place."""
 
-    def __init__(self, likelihood: Normal, levels: Sequence[float]) -> None:
-        for level in levels:
-            check_number("a quantile", level, above=0, below=1)
-        self.likelihood, self.levels = likelihood, levels
-        self._moments = Mixture()
-        self._grid = self._erf_sum = torch.empty(0)
-
-    def add(self, moments: Tensor) -> None:
-        moments = moments.cpu()
-        moments = moments.squeeze(2) if moments.ndim == 4 else moments  # One output for each datum.
-        self._moments.add(moments)
+    def add(self, values: Tensors) -> None:
+        super().add(values)
         if not self.levels:
             return
-        if self._moments.count == len(moments):
+        means, variances = (values[name].cpu().unsqueeze(-1) for name in ("mean", "variance"))
+        if self._mixture.count == len(means):
             mean, epistemic, aleatoric = self._parts()
             self._grid = mean.unsqueeze(-1) + (epistemic + aleatoric).sqrt().unsqueeze(-1) * GRID
             self._erf_sum = torch.zeros_like(self._grid)
         # This is most of a prediction's time, so it goes in pieces that stay in the cache.
-        rows = max(1, PIECE // (len(moments) * self._grid[0].numel()))
-        pieces = zip(self._grid.split(rows), self._erf_sum.split(rows), moments.split(rows, 1), strict=True)
-        for grid, total, part in pieces:
-            total += (grid - part[..., :1]).mul_((2 * part[..., 2:]).rsqrt()).erf_().sum(0)
+        rows = max(1, PIECE // (len(means) * self._grid[0].numel()))
+        pieces = self._grid.split(rows), self._erf_sum.split(rows), means.split(rows, 1), variances.split(rows, 1)
+        for grid, total, mean, variance in zip(*pieces, strict=True):
+            total += (grid - mean).mul_((2 * variance).rsqrt()).erf_().sum(0)
 
-    def result(self) -> NormalPrediction:
-        offset, unit = self.likelihood.offset, self.likelihood.unit
-        mean, epistemic, aleatoric = self._parts()
-        sds = [unit * variance.sqrt() for variance in (epistemic + aleatoric, aleatoric, epistemic)]
-        below = (self._erf_sum / self._moments.count).add_(1).div_(2).clamp_(1e-15, 1 - 1e-15)
+    def _quantiles(self) -> list[Tensor]:
+        below = (self._erf_sum / self._mixture.count).add_(1).div_(2).clamp_(1e-15, 1 - 1e-15)
         scores = torch.special.ndtri(below, out=below)
-        quantiles = {level: offset + unit * self._quantile(scores, level) for level in self.levels}
-        return NormalPrediction(offset + unit * mean, sds[0], sds[1], sds[2], quantiles)
-
-    def _parts(self) -> tuple[Tensor, Tensor, Tensor]:
-        mean, square, noise = self._moments.moments.unbind(-1)
-        return mean, (square - mean.square()).clamp_min(0), noise
+        return [self._quantile(scores, level) for level in self.levels]
 
     def _quantile(self, scores: Tensor, level: float) -> Tensor:
         """Interpolated on the normal scale, where a Gaussian's distribution function is a line."""
@@ -95,6 +154,37 @@ class NormalAverage:
         low, high = scores.gather(-1, upper - 1), scores.gather(-1, upper)
         ends = self._grid.gather(-1, upper - 1), self._grid.gather(-1, upper)
         return torch.lerp(*ends, ((wanted - low) / (high - low)).nan_to_num(0.5).clamp(0, 1)).squeeze(-1)
+
+
+class DrawnAverage(NumberAverage):
+    """For any other distribution, quantiles are those of about `DRAWS` draws, and so whole numbers for counts."""
+
+    def __init__(self, levels: Sequence[float], samples: int) -> None:
+        super().__init__(levels)
+        self._each, self._stride = max(2, DRAWS // samples), max(1, 2 * samples // DRAWS)
+        self._draws: list[Tensor] = []
+
+    def summarise(self, distribution: Distribution) -> Tensors:
+        draws = distribution.sample((self._each,))
+        with suppress(NotImplementedError):
+            return super().summarise(distribution) | {"draws": draws.movedim(0, 1)}
+        variance, mean = torch.var_mean(draws.double(), 0)
+        return {"mean": mean, "variance": variance, "latent": -variance / self._each, "draws": draws.movedim(0, 1)}
+
+    def add(self, values: Tensors) -> None:
+        kept = values["draws"][-self._mixture.count % self._stride :: self._stride]
+        self._draws.append(kept.cpu().movedim((0, 2), (-2, -1)).flatten(-2))
+        super().add(values)
+
+    def _quantiles(self) -> list[Tensor]:
+        draws = torch.cat(self._draws, -1).numpy()
+        return list(torch.from_numpy(np.quantile(draws, self.levels, axis=-1, method="inverted_cdf")).double())
+
+
+def joined(parts: list[Any]) -> Any:
+    """Predictions for consecutive rows, as one."""
+    leaves = [vars(part) for part in parts]
+    return type(parts[0])(**tree_map(lambda *same: torch.cat(same) if torch.is_tensor(same[0]) else same[0], *leaves))
 
 
 def _entropy(probabilities: Tensor) -> Tensor:

@@ -2,52 +2,62 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.distributions import Bernoulli, Categorical
 
 from sgmcmc.flavours import LightningModule
-from sgmcmc.functional import Tensors, evaluating, moved_to, over_samples
-from sgmcmc.model.likelihoods import Categorical, Likelihood, Normal
-from sgmcmc.posterior.metrics import Mixture, score_samples, scores
+from sgmcmc.functional import Tensors, call_with, evaluating, moved_to, over_samples
+from sgmcmc.model.distributions import elementwise, unvalidated
+from sgmcmc.model.likelihoods import FromFunction, Likelihood
+from sgmcmc.posterior.metrics import Mixture, class_probabilities, score_samples, scores
 
 
 class PosteriorModule(LightningModule):
-    """Holds its samples in memory. It returns log probabilities, which serve as logits, or the predictive mean."""
+    """Holds its samples in memory. It returns the predictive mean, or for classes log probabilities, which serve as
+    logits. Calls from several threads take turns. `verdict` is the posterior's.
+    """
 
-    def __init__(self, module: nn.Module, likelihood: Likelihood, samples: Tensors) -> None:
+    def __init__(self, module: nn.Module, likelihood: Likelihood, samples: Tensors, fixed: Tensors, verdict: str):
         super().__init__()
-        self.module, self.likelihood = copy.deepcopy((module, likelihood))
-        self.module.requires_grad_(False)
-        self._names = list(samples)
-        for index, tensor in enumerate(samples.values()):
-            self.register_buffer(f"samples_{index}", tensor)
+        # A function may name the module's own parameters, and in a copy it would go on naming the original's.
+        shared = isinstance(likelihood, FromFunction)
+        self.module, self.likelihood = (module, likelihood) if shared else copy.deepcopy((module, likelihood))
+        self.verdict, self._names = verdict, {"samples": list(samples), "fixed": list(fixed)}
+        for kind, tensors in [("samples", samples), ("fixed", fixed)]:
+            for index, tensor in enumerate(tensors.values()):
+                self.register_buffer(f"{kind}_{index}", tensor)
         self._tested: list[tuple[Mixture, Tensor]] = []
 
-    @property
-    def samples(self) -> Tensors:
-        return {name: self.get_buffer(f"samples_{index}") for index, name in enumerate(self._names)}
-
     def forward(self, inputs: Tensor) -> Tensor:
-        likelihood, inputs = self.likelihood, moved_to(self.module, inputs)
+        def summary() -> Tensors:
+            output = self.module(inputs)
+            with unvalidated():
+                distribution = self.likelihood.distribution(output)
+                if not isinstance(elementwise(distribution), Categorical | Bernoulli):
+                    return {"mean": distribution.mean}
+                kind = "labels" if isinstance(elementwise(distribution), Bernoulli) else "classes"
+                return {kind: class_probabilities(distribution)}  # type: ignore[dict-item]
+
         with evaluating(self.module):
-            each = over_samples(
-                self.module, self.samples, {}, lambda: likelihood.moments(self.module(inputs)), len(inputs)
-            )
-        if isinstance(likelihood, Normal):
-            return likelihood.offset + likelihood.unit * each[..., 0].mean(0)
-        assert isinstance(likelihood, Categorical)
-        return each.mean(0).log().movedim(-1, 1)
+            inputs = moved_to(self.module, inputs)
+            each = over_samples(self.module, self._held("samples"), self._held("fixed"), summary, len(inputs))
+        ((kind, mean),) = ((kind, values.mean(0)) for kind, values in each.items())
+        if kind == "classes":
+            return mean.log().movedim(-1, getattr(self.likelihood, "dim", -1) or 1)
+        return mean if kind == "mean" else mean[..., 1].log() - mean[..., 0].log()
 
     def test_step(self, batch: Sequence[Any], batch_idx: int) -> None:
-        mixture = Mixture()
+        mixture, score = Mixture(), partial(score_samples, self.module, self.likelihood, self._held("samples"), *batch)
         with evaluating(self.module):
-            mixture.add(*score_samples(self.module, self.likelihood, self.samples, *batch))
+            mixture.add(call_with(self.module, self._held("fixed"), score))
         self._tested.append((mixture, batch[1].cpu()))
 
     def on_test_epoch_end(self) -> None:
-        mixtures, targets = zip(*self._tested, strict=True)
-        self._tested = []
-        values = scores(self.likelihood, list(mixtures), torch.cat(targets))
+        values, self._tested = scores(*map(list, zip(*self._tested, strict=True))), []
         self.log_dict({f"test/{name}": value for name, value in values.items()}, sync_dist=True)
+
+    def _held(self, kind: str) -> Tensors:
+        return {name: self.get_buffer(f"{kind}_{index}") for index, name in enumerate(self._names[kind])}

@@ -18,7 +18,7 @@ _ZOO_AND_DATA = {
     "data.table": ["Table"],
 }
 # From a part's name to its import path. Of the public names, the classes are parts; a function would start work.
-PARTS = {f"sgmcmc.{name}": f"sgmcmc.{name}" for name in sgmcmc.__all__ if name[0].isupper()} | {
+PARTS = {f"sgmcmc.{name}": f"sgmcmc.{name}" for name in dir(sgmcmc) if name[0].isupper()} | {
     f"sgmcmc.{name}": f"sgmcmc.{module}.{name}" for module, names in _ZOO_AND_DATA.items() for name in names
 }
 

@@ -64,6 +64,13 @@ class Reader:
         """Frozen parameters, and the buffers as they were at the start."""
         return _load(self.folder / "fixed.safetensors", wanted)
 
+    def held_out(self) -> Tensor | None:
+        """A finished network's NLLs of some validation data, [chain, draw, datum], by which pooled runs are judged."""
+        if not (path := self.folder / "held-out.safetensors").exists():
+            return None
+        self._verify(path, "nll")
+        return _load(path)["nll"]
+
     def column(self, key: str) -> Tensor:
         """Every draw of one key; the draw is the first axis."""
         return torch.cat([_load(path, key.__eq__)[key] for path, _ in self.shards])
@@ -102,9 +109,10 @@ class Reader:
 class Writer(Reader):
     """Appends draws to a run. Nothing on disk is ever removed or replaced by another draw."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, unpack: Callable[[Tensors], Tensors] = dict) -> None:
+        """`unpack` turns a stack of appended draws into a shard's keys."""
         super().__init__(directory)
-        self.unpack: Callable[[Tensors], Tensors] = dict  # From a stack of appended draws to a shard's keys.
+        self.unpack = unpack
         self._pending: list[Tensors] = []
 
     def append(self, index: int, draw: Tensors) -> None:
@@ -120,6 +128,9 @@ class Writer(Reader):
             _save(self._next_path(), self.unpack(stacked))
             self._register(self._next_path(), len(self._pending))
             self._pending.clear()
+
+    def save_held_out(self, nll: Tensor) -> None:
+        _save(self.folder / "held-out.safetensors", {"nll": nll})
 
     def update_manifest(self, **entries: Any) -> None:
         self.manifest |= entries

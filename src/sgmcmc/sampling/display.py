@@ -12,6 +12,8 @@ from sgmcmc.sampling.recording import disk_needed
 from sgmcmc.sampling.run import Run
 from sgmcmc.streams import tolerate_any_text
 
+MOST_ROWS = 60
+
 
 class Display:
     def __init__(self, quiet: bool, bar: bool) -> None:
@@ -25,9 +27,11 @@ class Display:
     def plan(self, run: Run, directory: Path) -> None:
         settings, workload, plan = run.settings, run.workload, run.plan
         chains = len(run.weights.position)
-        start = "" if chains == 1 else ", each from a fresh initialisation" if run.starts_apart else ", from one start"
+        start = "" if chains == 1 else ", started apart" if len(set(run.starts)) > 1 else ", from one start"
         batch = f" in batches of {workload.batch_size}" if workload.batch_size else ""
-        method = [repr(settings.kernel), repr(plan.schedule)]
+        if workload.rows not in (None, workload.num_data):
+            batch = f" terms, from {workload.rows:,} rows{batch}"
+        method = [repr(settings.kernel) + " with an accept step" * (run.tuning == "adjusted"), repr(plan.schedule)]
         method += [f"{settings.mass if isinstance(settings.mass, str) else 'given'} mass"] * (settings.mass is not None)
         method += ["control variates"] * bool(settings.control_variates)
         temperature = {0: "0 (optimisation)", 1.0: "1"}.get(settings.temperature)
@@ -46,6 +50,10 @@ class Display:
         notes = [*workload.notes, *filter(None, [settings.kernel.caveat])]
         if run.chance:
             notes.append(f"Active {' and '.join(run.chance)} changes the target: the loss is averaged over it.")
+        if settings.until_ess:
+            notes.append(
+                f"It goes on until {settings.until_ess:,} effective draws, for at most {workload.steps:,} steps."
+            )
         if run.chain.step:
             notes.append(f"Resumed at step {run.chain.step:,}.")
         grid = Table("Plan", "", box=None, pad_edge=False)
@@ -61,7 +69,9 @@ class Display:
         """`stored` counts only samples that are whole on disk."""
         step, plan = run.chain.step, run.plan
         phase = plan.phase(max(step - 1, 0)) if run.settings.temperature else "optimising"
-        self._progress.update(self._task, completed=step, description=f"{phase}; {stored} saved", refresh=True)
+        self._progress.update(
+            self._task, completed=step, total=plan.steps, description=f"{phase}; {stored} saved", refresh=True
+        )
         if self._bar and not self.console.is_terminal and 10 * step // plan.steps > self._tenths:
             self._tenths = 10 * step // plan.steps  # A log file gets ten lines in place of the bar.
             self.console.print(self._progress.get_renderable())
@@ -82,7 +92,9 @@ class Display:
             self.console.print(table(["", "posterior average", "last sample"], rows))
         if parameters := summary["parameters"]:
             header = ["parameter", *next(iter(parameters.values()))]
-            self.console.print(table(header, [[name, *values.values()] for name, values in parameters.items()]))
+            rows = [[name, *map(values.get, header[1:])] for name, values in parameters.items()]
+            rest = [[f"{len(rows) - MOST_ROWS:,} more in summary.json"]] * (len(rows) > MOST_ROWS)
+            self.console.print(table(header, rows[:MOST_ROWS] + rest))
         if summary["diagnostics"]:
             self.console.print(
                 ", ".join(f"{name.replace('_', ' ')} {number(value)}" for name, value in summary["diagnostics"].items())

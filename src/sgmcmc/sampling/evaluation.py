@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc.engine.weights import Weights
-from sgmcmc.functional import Tensors, evaluating, moved_to
+from sgmcmc.functional import Tensors, evaluating, like_own, moved_to
 from sgmcmc.model.likelihoods import Likelihood
 from sgmcmc.posterior.metrics import Mixture, score_samples, scores
 from sgmcmc.runs.store import Reader
@@ -25,7 +25,7 @@ class Evaluation:
         self.draws = 0
         self.mixtures: list[Mixture] = []
         self.trace: list[Tensor] = []
-        self._targets = torch.empty(0)
+        self._targets: list[Tensor] = []
 
     def average(self, store: Reader, draws: int) -> dict[str, float]:
         """Of the first so many draws."""
@@ -34,13 +34,13 @@ class Evaluation:
             missing = store.fixed((self.weights.buffers().keys() - samples.keys()).__contains__)
             count = len(next(iter(samples.values())))
             samples |= {name: buffer.expand(count, *buffer.shape) for name, buffer in missing.items()}
-            self.trace.append(self._add(self.mixtures, moved_to(self.weights.module, samples)))
+            self.trace.append(self._add(self.mixtures, like_own(self.weights.module, samples)))
         self.draws = draws
-        return scores(self.likelihood, self.mixtures, self._targets) if draws else {}
+        return scores(self.mixtures, self._targets) if draws else {}
 
-    def current(self) -> dict[str, float]:
+    def current(self, position: Tensor) -> dict[str, float]:
         """Of the first chain, where it is now."""
-        return self.single(self.weights.views(self.weights.position[:1]))
+        return self.single(self.weights.values(position[:1]))
 
     def last(self, store: Reader) -> dict[str, float]:
         """Of the first chain's last draw."""
@@ -48,8 +48,8 @@ class Evaluation:
 
     def single(self, sample: Tensors) -> dict[str, float]:
         mixtures: list[Mixture] = []
-        self._add(mixtures, moved_to(self.weights.module, sample))
-        return scores(self.likelihood, mixtures, self._targets)
+        self._add(mixtures, like_own(self.weights.module, sample))
+        return scores(mixtures, self._targets)
 
     def state_dict(self) -> dict[str, Any]:
         self.trace = [torch.cat(self.trace)] if self.trace else []
@@ -57,21 +57,25 @@ class Evaluation:
         return {"draws": self.draws, "mixtures": mixtures, "trace": self.trace, "targets": self._targets}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if isinstance(self.batches, list) and len(self.batches) != len(state["mixtures"]):
-            return  # Another kind of device has other batches. The average is then read from the store again.
+        other_batches = isinstance(self.batches, list) and len(self.batches) != len(state["mixtures"])
+        if other_batches or not isinstance(state["targets"], list):
+            return  # From another kind of device, or from release 0.1. The average is read from the store again.
         self.draws, self.trace, self._targets = state["draws"], state["trace"], state["targets"]
         self.mixtures = [Mixture(**mixture) for mixture in state["mixtures"]]
 
     def _add(self, mixtures: list[Mixture], samples: Tensors) -> Tensor:
         module, targets, trace = self.weights.module, [], []
         with evaluating(module):
+            torch.manual_seed(len(self.trace))  # Some distributions are scored by draws.
             for index, (inputs, target) in enumerate(self.batches):
-                moments, nll = score_samples(module, self.likelihood, samples, inputs, target)
+                if not self._targets:
+                    self.likelihood.check(module(moved_to(module, inputs)), target.to(self.weights.position.device))
+                values = score_samples(module, self.likelihood, samples, inputs, target)
                 if index == len(mixtures):
                     mixtures.append(Mixture())
-                mixtures[index].add(moments, nll)
+                mixtures[index].add(values)
                 targets.append(target.cpu())
                 if index == 0:
-                    trace.append(nll[:, :TRACED].cpu().clone())
-        self._targets = torch.cat(targets)
+                    trace.append(values["nll"][:, :TRACED].cpu().clone())
+        self._targets = targets
         return trace[0]

@@ -1,10 +1,13 @@
 """Watching a run: loggers, validation, the display and summary.json."""
 
+import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sgmcmc import __version__
 from sgmcmc.posterior.posterior import Posterior
@@ -13,6 +16,7 @@ from sgmcmc.runs.store import Writer
 from sgmcmc.sampling.display import Display
 from sgmcmc.sampling.evaluation import Batches, Evaluation
 from sgmcmc.sampling.hparams import log_row
+from sgmcmc.sampling.planning import next_length
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.summary import diagnose
 
@@ -44,7 +48,8 @@ class Monitor:
         }
         self._test = self.evaluations.pop("test", None)
         self.seconds = {"total": 0.0, "sampling": 0.0, "compiling": 0.0}
-        self._tuning, self._compiling = run.automatic, bool(run.fast)
+        self._tuning, self._compiling = run.automatic, bool(run.recorded)
+        self._judged: tuple[int, dict[str, Any]] = (-1, {})
         self._lap = self._shown = started
 
     def after_steps(self, readings: dict[str, float] | None, validate: bool) -> dict[str, float]:
@@ -52,25 +57,37 @@ class Monitor:
         chain, values = self.run.chain, {}
         if readings is not None:
             values = {TAGS[name]: value for name, value in readings.items()}
-            values["sampler/lr"] = chain.step_size * chain.scale(chain.step - 1) * chain.potential.num_data
+            values["sampler/lr"] = chain.lr * chain.scale(chain.step - 1)
             values["sampler/temperature"] = chain.temperature_at(chain.step - 1)
         if validate:
             self._clock("sampling")
             values |= self._validate()
             self._clock()
         self._log(values)
-        if self._tuning and chain.step >= chain.plan.warm_up:
+        if self._tuning and chain.step >= self.run.plan.warm_up:
             self._tuning = False
             self.display.console.print(f"The warm-up chose: {self.run.overrides()}", soft_wrap=True)
-        if self._compiling and (fast := self.run.fast) and fast.preparing_seconds:
+        if self._compiling and (recorded := self.run.recorded) and recorded.preparing_seconds:
+            self.seconds["compiling"], recorded.preparing_seconds = (
+                self.seconds["compiling"] + recorded.preparing_seconds,
+                0,
+            )
+        if self._compiling and self.run.recorded and (failure := self.run.recorded.failure):
             self._compiling = False
-            self.seconds["compiling"] += fast.preparing_seconds
-            if fast.failure:
-                self.display.console.print(f"Steps are not compiled, so the run is slower. {fast.failure}")
+            self.display.console.print(f"Steps are not compiled, so the run is slower. {failure}")
         if time.perf_counter() - self._shown > 0.2 or chain.finished:
             self._shown = time.perf_counter()
-            self.display.progress(self.run, self.store.count * len(chain.position))
+            self.display.progress(self.run, self.store.count * len(chain.state.position))
         return values
+
+    def lengthen_if_short(self) -> None:
+        """With `until_ess`, at the plan's end: go on if the draws fall short and the budget allows."""
+        run, wanted = self.run, self.run.settings.until_ess
+        if wanted and run.chain.finished and run.plan.steps < run.workload.steps:
+            self._clock("sampling")
+            run.plan.lengthen(next_length(wanted, run.workload.steps, run.plan, run.weights, self._findings([])))
+            self.store.update_manifest(steps=run.plan.steps, draws=len(run.plan.kept))
+            self._clock()
 
     def finish(self, labels: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
         """The only place where the test set is used."""
@@ -82,24 +99,20 @@ class Monitor:
             if evaluation:
                 metrics |= _tagged(name, evaluation.average(self.store, self.store.count))
                 metrics |= _tagged(f"{name}/last", evaluation.last(self.store))
-        trace = torch.cat(self.evaluations["val"].trace) if "val" in self.evaluations else None
-        findings = diagnose(self.run, Posterior([self.store]), trace)
-        if warnings:
-            findings |= {"verdict": "unreliable", "warnings": findings["warnings"] + warnings}
+        findings = self._findings(warnings)
+        if not self.run.identifiable and (trace := self._trace()) is not None:
+            self.store.save_held_out(trace)
         self._clock()
         summary = self.write_summary("complete", metrics=metrics, **findings)
         scalars = metrics | _tagged("diagnostics", findings["diagnostics"])
         for logger in self.loggers:
             log_row(logger, self._hyperparameters() | labels, scalars, self.run.chain.step)
-            if hasattr(logger.experiment, "add_text"):
-                lines = [findings["verdict"], *findings["warnings"], *findings["advice"]]
-                logger.experiment.add_text("verdict", "\n".join(f"    {line}" for line in lines), self.run.chain.step)
         self.display.results(summary)
         return summary
 
     def write_summary(self, status: str, **entries: Any) -> dict[str, Any]:
         run, chains = self.run, len(self.run.weights.position)
-        summary = {
+        summary: dict[str, Any] = {
             "status": status,
             "seed": run.seed,
             "version": __version__,
@@ -114,6 +127,12 @@ class Monitor:
             "warnings": [],
         } | entries
         write_json(self.directory / SUMMARY, summary)
+        lines = [summary.get("verdict", status), *summary["warnings"], *summary.get("advice", [])]
+        text = "\n\n".join(textwrap.indent(textwrap.fill(line, 90), "    ") for line in lines)  # Markdown stays text.
+        for logger in self.loggers if status != "running" else []:
+            if hasattr(logger.experiment, "add_text"):
+                with suppress(OSError):  # A full disk may be the fault that is being reported.
+                    logger.experiment.add_text("verdict", text, run.chain.step)
         return summary
 
     def state_dict(self) -> dict[str, Any]:
@@ -125,15 +144,27 @@ class Monitor:
         for name in self.evaluations.keys() & state["evaluations"].keys():
             self.evaluations[name].load_state_dict(state["evaluations"][name])
 
+    def _findings(self, warnings: list[str]) -> dict[str, Any]:
+        if warnings or self._judged[0] != self.run.chain.step:
+            self.store.flush()
+            self._judged = self.run.chain.step, diagnose(self.run, Posterior([self.store]), self._trace(), warnings)
+        return self._judged[1]
+
+    def _trace(self) -> Tensor | None:
+        if not (evaluation := self.evaluations.get("val")):
+            return None
+        evaluation.average(self.store, self.store.count)
+        return torch.cat(evaluation.trace).unflatten(0, (self.store.count, -1)).transpose(0, 1)
+
     def _validate(self) -> dict[str, float]:
-        weights = self.run.weights
-        first_chain = weights.views(weights.position[0])
+        point = self.run.chain.point()
+        first_chain = self.run.weights.values(point[0])
         values = {f"weights/{name}": tensor.abs().mean().item() for name, tensor in first_chain.items()}
-        values |= {name: value[0].item() for name, value in self.run.chain.potential.quantities().items()}
+        values |= {name: value[0].item() for name, value in self.run.chain.setup.potential.quantities().items()}
         if self.evaluations:
             self.store.flush()
         for name, evaluation in self.evaluations.items():
-            average, current = evaluation.average(self.store, self.run.chain.draws), evaluation.current()
+            average, current = evaluation.average(self.store, self.run.chain.state.draws), evaluation.current(point)
             if not average and not self.run.settings.temperature:
                 average = current  # What an optimiser would predict with, so that its curve overlays the samplers'.
             values |= _tagged(name, average) | _tagged(f"{name}/last", current)
@@ -146,7 +177,7 @@ class Monitor:
             "Run": self.directory.name,  # The tab shows the first five in alphabetical order, capitals first.
             "model": type(run.module).__name__,
             "sampler": type(run.settings.kernel).__name__,
-            "lr": run.chain.step_size * run.workload.num_data,
+            "lr": run.chain.lr,
             "momentum": run.momentum,
             "temperature": float(run.settings.temperature),
             "schedule": type(run.plan.schedule).__name__,

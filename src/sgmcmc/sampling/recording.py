@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from sgmcmc import __version__
+from sgmcmc.engine.listeners import Observer
 from sgmcmc.errors import SettingError, StoreError, check_unchanged
 from sgmcmc.functional import Tensors
 from sgmcmc.model.bayesian import BayesianModule
@@ -39,32 +41,48 @@ def open_store(run: Run, directory: Path, run_id: str | None, restart: bool) -> 
     `restart` takes over a folder whose run was killed before its first checkpoint.
     """
     weights, buffers = run.weights, run.weights.buffers()
-    example = {name: tensor[None].cpu() for name, tensor in (weights.views(weights.position) | buffers).items()}
+    example = {name: tensor[None].cpu() for name, tensor in (weights.values(weights.position) | buffers).items()}
     planned = {
         "version": __version__,
         "steps": run.plan.steps,
         "draws": len(run.plan.kept),
-        "quantities": [*_quantities(run, example), *run.chain.potential.quantities()],
+        "quantities": [*_quantities(run, example), *run.chain.setup.potential.quantities()],
     }
-    needed, free = disk_needed(run) * (1 - run.chain.draws / len(run.plan.kept)), shutil.disk_usage(directory).free
+    needed, free = (
+        disk_needed(run) * (1 - run.chain.state.draws / len(run.plan.kept)),
+        shutil.disk_usage(directory).free,
+    )
     if needed > free:
         raise StoreError(
             f"The run needs {needed / 1e9:.1f} GB and {directory} has {free / 1e9:.1f}: keep fewer samples."
         )
     if not run_id and not (restart and (directory / "samples" / "manifest.json").exists()):
-        store.create(directory, {"target": run.identity, "chains": len(weights.position), **planned}, weights.fixed())
-    writer = store.Writer(directory)
-    if run_id not in (None, writer.manifest["id"]) or writer.count < run.chain.draws:
+        store.create(
+            directory,
+            {"target": run.identity, "log_density": run.log_density, "chains": len(weights.position), **planned},
+            weights.fixed(),
+        )
+    initial_buffers: Tensors = {}
+    writer = store.Writer(directory, partial(_unpack, run, initial_buffers))
+    if run_id not in (None, writer.manifest["id"]) or writer.count < run.chain.state.draws:
         raise StoreError(f"The checkpoint's samples are not in {directory}: give the folder of its own run.")
     check_unchanged(writer.manifest["target"], run.identity)
-    if writer.count > run.chain.draws:
+    if writer.count > run.chain.state.draws:
         stored = writer.column("draw/step").tolist()
         if stored != [step + 1 for step in run.plan.kept[: len(stored)]]:
             raise SettingError(f"This run has draws from a plan of {writer.manifest['steps']} steps: ask for as many.")
     writer.update_manifest(**planned)
-    writer.unpack = partial(_unpack, run, writer.fixed(buffers.__contains__))
-    run.chain.on_draw = writer.append
+    initial_buffers |= writer.fixed(buffers.__contains__)
+    run.chain.observers.append(_Storing(writer))
     return writer
+
+
+@dataclass
+class _Storing(Observer):
+    writer: store.Writer
+
+    def on_draw(self, index: int, draw: Tensors) -> None:
+        self.writer.append(index, draw)
 
 
 def disk_needed(run: Run) -> int:
@@ -82,12 +100,12 @@ def _quantities(run: Run, draws: Tensors) -> Tensors:
     if not isinstance(run.module, BayesianModule):
         return {}
     shape = next(iter(draws.values())).shape[:2]
-    frozen = {name: p for name, p in run.module.named_parameters() if run.small and not p.requires_grad}
+    frozen = {name: p for name, p in run.module.named_parameters() if run.identifiable and not p.requires_grad}
     return run.module.quantities({name: p.cpu().expand(*shape, *p.shape) for name, p in frozen.items()} | draws)
 
 
 def _unpack(run: Run, initial_buffers: Tensors, draws: Tensors) -> Tensors:
-    parameters = run.weights.views(draws.pop("position"))
+    parameters = run.weights.values(draws.pop("position"))
     step, step_size, temperature, cycle = draws.pop("facts").T
     buffers = {name: draws.pop(f"buffer/{name}") for name in initial_buffers}
     groups: dict[str, Tensors] = {

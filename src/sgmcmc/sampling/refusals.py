@@ -1,31 +1,45 @@
 """Settings under which a run cannot give the right distribution."""
 
-from sgmcmc.baselines.kernels import VI
-from sgmcmc.engine.mass import DENSE_LIMIT
-from sgmcmc.engine.plan import Plan
+from sgmcmc.adapt.mass import DENSE_LIMIT
+from sgmcmc.engine.listeners import Setup
 from sgmcmc.errors import SettingError
 from sgmcmc.kernels import CorrectedKernel, Metropolis
 from sgmcmc.sampling.settings import Settings
 
 METROPOLIS_LIMIT = 1000
+LEAST_WARM_UP = 8
 
 
-def refuse_unsuitable(settings: Settings, plan: Plan, size: int, chance: list[str]) -> None:
-    """A method that does not suit a model of `size` parameters, whose loss depends on `chance`."""
-    name = type(settings.kernel).__name__
-    corrected = isinstance(settings.kernel, CorrectedKernel)
-    if chance and (corrected or settings.control_variates):
-        raise SettingError(
-            f"{name if corrected else 'control_variates'} needs an exact U, and with {' and '.join(chance)} "
-            "there is none. Use sghmc or csghmc, without control variates."
-        )
-    if isinstance(settings.kernel, Metropolis) and size > METROPOLIS_LIMIT:
-        raise SettingError(
-            f"Metropolis cannot explore {size:,} parameters (its limit is {METROPOLIS_LIMIT:,}). Use sghmc."
-        )
-    if isinstance(settings.mass, str) and settings.mass == "dense" and size > DENSE_LIMIT:
-        raise SettingError(f"A dense mass is for at most {DENSE_LIMIT:,} parameters, not {size:,}. Use 'diagonal'.")
-    if settings.kernel.approximation and (settings.mass is not None or settings.control_variates):
-        raise SettingError(f"{name} takes no mass and no control variates.")
-    if (corrected or isinstance(settings.kernel, VI)) and not all(map(plan.has_noise, [0, plan.warm_up // 2])):
-        raise SettingError(f"{name} has no noiseless phase: set the schedule's exploration and warm_start to 0.")
+def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learns: bool) -> None:
+    """A method that does not suit the model, whose loss depends on `chance`, or the plan."""
+    kernel, plan, size = settings.kernel, setup.plan, setup.weights.size
+    name, corrected, learned_mass = (
+        type(kernel).__name__,
+        isinstance(kernel, CorrectedKernel),
+        isinstance(settings.mass, str),
+    )
+    faults = {
+        f"{name if kernel.proposes else 'control_variates'} needs an exact U, and with {' and '.join(chance)} there is "
+        "none. Use sghmc or csghmc, without control variates": chance
+        and (kernel.proposes or settings.control_variates),
+        f"{name} judges its proposals by the batch's energy, so the batch must be all the data": kernel.proposes
+        and not (corrected or (setup.target and setup.target.full_batch)),
+        f"Metropolis cannot explore {size:,} parameters (its limit is {METROPOLIS_LIMIT:,}). Use sghmc": (
+            isinstance(kernel, Metropolis) and size > METROPOLIS_LIMIT
+        ),
+        f"A dense mass is for at most {DENSE_LIMIT:,} parameters, not {size:,}. Use 'diagonal'": (
+            learned_mass and settings.mass == "dense" and size > DENSE_LIMIT
+        ),
+        f"{name} takes no mass and no control variates": kernel.approximation
+        and (settings.mass is not None or settings.control_variates),
+        f"{name} has no noiseless phase: set the schedule's exploration and warm_start to 0": kernel.needs_noise
+        and not all(map(plan.has_noise, [0, plan.warm_up // 2])),
+        f"This sampler learns its settings in burn-in, which has {plan.warm_up} steps and needs {LEAST_WARM_UP}: run "
+        "longer or raise burn_in": (learns or getattr(kernel, "adapts", False)) and plan.warm_up < LEAST_WARM_UP,
+        "A given noise_estimate does not go with a learned mass: use 'fisher'": learned_mass
+        and kernel.noise_estimate not in (0, "fisher"),
+        f"compile=True does not apply to {name}, whose steps cannot be recorded": corrected and settings.compile,
+    }
+    for message, found in faults.items():
+        if found:
+            raise SettingError(f"{message}.")

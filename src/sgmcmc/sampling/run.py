@@ -1,134 +1,123 @@
 """One run: settings made into a plan and a chain, new or resumed."""
 
-from dataclasses import replace
-from functools import cached_property, partial
+import copy
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from sgmcmc.adapt import choices
+from sgmcmc.adapt import choices, start
+from sgmcmc.adapt.adjusted import AdjustedTuner
+from sgmcmc.adapt.anchor import LearnAnchor
 from sgmcmc.adapt.gaussian import GaussianTuner, Laplace, fit_laplace
-from sgmcmc.adapt.online import DESCENT, OnlineTuner
-from sgmcmc.adapt.steps import Tuner
-from sgmcmc.adapt.warm_up import LEAST_STEPS, LearnAnchor, LearnMass, LearnNoise, discount_noise
-from sgmcmc.baselines.collectors import attach_collector
+from sgmcmc.adapt.gradient_noise import LearnNoise, discounting
+from sgmcmc.adapt.mass import LearnMass, given_root
+from sgmcmc.adapt.online import OnlineTuner
+from sgmcmc.baselines.base import Baseline
 from sgmcmc.data.tensors import BatchOrder, Split, checksum
 from sgmcmc.engine.chain import Chain
-from sgmcmc.engine.mass import given_root
-from sgmcmc.engine.plan import Plan
-from sgmcmc.engine.potential import Potential, choose_prior
-from sgmcmc.engine.recorded.steps import FastSteps
-from sgmcmc.engine.schedules import Constant, Cyclical
+from sgmcmc.engine.listeners import Adapter, Changes, Setup
+from sgmcmc.engine.potential import Potential
+from sgmcmc.engine.recorded.steps import RecordedSteps
+from sgmcmc.engine.schedules import Constant
+from sgmcmc.engine.state import as_data, restore
 from sgmcmc.engine.target import ResidentTarget
-from sgmcmc.engine.weights import Weights, random_layers
+from sgmcmc.engine.weights import Weights
 from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError, check_unchanged
-from sgmcmc.functional import moved_to
-from sgmcmc.kernels import Auto, CorrectedKernel
+from sgmcmc.kernels import AdjustedLangevin, Auto, CorrectedKernel
 from sgmcmc.model.bayesian import BayesianModule
-from sgmcmc.model.priors import GaussianGamma
+from sgmcmc.model.joint_prior import JointPrior
+from sgmcmc.model.layers import MOST_JUDGED, has_hidden_units, random_layers
+from sgmcmc.model.likelihoods import likelihood_of
+from sgmcmc.model.priors import Flat
+from sgmcmc.posterior.pooling import differing_density
+from sgmcmc.sampling.inspection import inspect_model, log_densities
+from sgmcmc.sampling.migration import migrated
+from sgmcmc.sampling.planning import first_horizon, make_plan
 from sgmcmc.sampling.refusals import refuse_unsuitable
 from sgmcmc.sampling.settings import Settings, completed
-
-SMALL = 500  # Up to this many parameters, each is reported by name.
-DISK = 2 * 10**9  # Bytes that the usual number of samples may take.
+from sgmcmc.sampling.spread import RunningMoments
 
 
 class Run:
-    """`data` is the training set if it is resident. `saved` is an earlier `state_dict`."""
+    """`data` is the training set if it is resident. `saved` is an earlier `state_dict`, and `log_every` is in steps."""
 
     def __init__(
-        self, settings: Settings, module: nn.Module, workload: Workload, data: Split | None, seed: int, saved: Any
+        self,
+        settings: Settings,
+        module: nn.Module,
+        workload: Workload,
+        data: Split | None,
+        seed: int,
+        saved: dict[str, Any],
+        log_every: int = 50,
     ) -> None:
+        saved = migrated(saved)
         self.settings, self.module, self.workload, self.seed = settings, module, workload, seed
-        self.prior, self.prior_text = choose_prior(module, settings.prior)
-        self.likelihood = module.likelihood if isinstance(module, BayesianModule) else settings.likelihood
         self.automatic = isinstance(settings.kernel, Auto)
-        usual_chains = choices.usual_chains(module, workload.batch_size or 1) if self.automatic and data else 1
-        self.weights = Weights(module, settings.chains or usual_chains)
-        # The weights of a network with a hidden layer mean nothing one by one.
-        layers = sum(parameter.ndim > 1 for parameter in self.weights.parameters.values())
-        self.small = self.weights.size <= SMALL and layers <= 1
-        self.chance = random_layers(module) + ["augmentation"] * workload.augmented
-        self.gibbs = any(isinstance(p, GaussianGamma) for p in (self.prior, getattr(self.likelihood, "sigma", None)))
-        self.target = self._target(data)
-        self.fast: FastSteps | None = None  # The resident source's.
-        potential = Potential(self.weights, self.prior, workload.num_data)
-        if not saved and self.starts_apart:
-            self.weights.reinitialise(seed)
-        laplace = None if saved else self._laplace(potential)
-        self.gaussian = saved["gaussian"] if saved else laplace is not None
-        self._style = choices.style_of(module, self.small, data is not None, self.gibbs)
-        if self.automatic:
-            horizon = saved["plan"]["segments"][0][0] if saved else workload.steps
-            cycles = saved["method"]["schedule"] == "Cyclical" if saved else self._style.cycles and not self.gaussian
-            self.settings = completed(settings, self.gaussian, cycles, horizon)
-        if saved:
-            check_unchanged(saved["method"], self._method())
-        self.plan = self._plan(saved)
-        self.chain = Chain(self.weights, potential, settings.kernel, self.plan, settings.temperature, seed)
-        self.chain.centres = self.small
-        refuse_unsuitable(self.settings, self.plan, self.weights.size, self.chance)
-        self.tuner = self._equip()
+        self.recorded: RecordedSteps | None = None  # The resident source's.
+        self._read_model(data, saved)
+        potential = Potential(self.weights, workload.num_data)
+        self._gibbs = bool(potential.gibbs_laws or (self.likelihood and self.likelihood.gibbs))
+        self._steady = bool(self.target and inspect_model(self.target)) and not (self._gibbs or self.chance)
+        laplace = None if saved else self._scatter(potential)
+        self.tuning = saved["tuning"] if saved else self._choose_tuning(laplace)
+        self._complete_settings(saved)
+        self.plan = make_plan(self.settings, workload, self.weights, self.identifiable, self._gibbs, saved)
+        kernel = AdjustedLangevin() if self.tuning == "adjusted" else settings.kernel
+        setup = Setup(kernel, self.plan, self.weights, potential, self.target, settings.temperature, seed)
+        collector = kernel.collector(setup, settings.burn_in) if isinstance(kernel, Baseline) else None
+        adapters = [collector] if collector else self._adapters(laplace)
+        adapters += copy.deepcopy(list(settings.adapters))
+        refuse_unsuitable(self.settings, setup, self.chance, bool(adapters) and not collector)
+        every = max(log_every, self.plan.horizon // 500)
+        self.chain = Chain(setup, adapters, collector, workload.steps_per_epoch, every, centred=self.identifiable)
+        watched = self.identifiable and settings.temperature and not (self._steady or self.is_exact or collector)
+        self.moments = RunningMoments(self.plan, self.weights.size) if watched else None
+        self.chain.observers += [self.moments] if self.moments else []
         if saved:
             self._load(saved)
         else:
-            self._start_kernel(laplace)
+            self._start()
         self.weights.bind()
 
     @property
-    def starts_apart(self) -> bool:
-        """Chains start from fresh initialisations, unless the module's weights are trained ones."""
-        frozen = any(not parameter.requires_grad for parameter in self.module.parameters())
-        trained = frozen or getattr(self.prior, "mean", 0) == "initial" or self.settings.same_start
-        return len(self.weights.position) > 1 and not trained
+    def is_exact(self) -> bool:
+        """Whether an accept step leaves no error from the step size."""
+        return self.chain.setup.kernel.proposes and self.chain.setup.kernel.correction
+
+    @property
+    def noise_limited(self) -> bool:
+        return any(getattr(adapter.state, "noise_limited", False) for adapter in self.chain.adapters)
 
     @property
     def gradients(self) -> int:
-        return self.target.gradients if self.target else self.chain.step
+        return self.chain.state.data.gradients if self.target else self.chain.step
 
     @property
     def momentum(self) -> float:
-        kernel = self.settings.kernel
-        return float(kernel.retention(self.chain.state) if isinstance(kernel, Auto) else getattr(kernel, "momentum", 0))
+        chosen = self.chain.state.kernel.extra.get("momentum") if self.automatic else None
+        return float(getattr(self.settings.kernel, "momentum", 0) if chosen is None else chosen)
 
     def overrides(self) -> str:
-        """What Auto settled on, as overrides that repeat it."""
+        """What Auto settled on, as overrides that repeat it. An lr would rule out the accept step."""
         settings = self.settings
         chosen = {
-            "kernel.lr": f"{self.chain.step_size * self.workload.num_data:.3g}",
+            "kernel.lr": None if self.is_exact else f"{self.chain.lr:.3g}",
             "kernel.momentum": f"{self.momentum:.3g}",
             "mass": settings.mass if isinstance(settings.mass, str) else None,
-            "control_variates": str(bool(self.target and self.target.anchor)).lower(),
+            "control_variates": str(bool(self.chain.state.data.anchor)).lower(),
             "chains": len(self.weights.position),
         }
         return " ".join(["sampler=auto", *(f"sampler.{key}={value}" for key, value in chosen.items() if value)])
 
-    def state_dict(self) -> dict[str, Any]:
-        target = self.target and {name: getattr(self.target, name) for name in ("batches", "gradients", "anchor")}
-        return {
-            "seed": self.seed,
-            "gaussian": self.gaussian,
-            "method": self._method(),
-            "identity": self.identity,
-            "plan": {"burn_in": self.plan.burn_in, "segments": self.plan.segments},
-            "chain": self.chain.state_dict(),
-            "target": target,
-        }
-
-    def _load(self, saved: dict[str, Any]) -> None:
-        self.chain.load_state_dict(moved_to(self.module, saved["chain"]))
-        for name, value in moved_to(self.module, saved["target"] or {}).items():
-            setattr(self.target, name, value)
-        if self.tuner:
-            self.tuner.resume(self.chain)
-        check_unchanged(saved["identity"], self.identity)
-
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """What fixes the target distribution. Runs are pooled or resumed only where it agrees."""
-        mean = self.chain.potential.mean
+        """What fixes the target distribution. Runs are pooled or resumed only where it, and `log_density`, agree."""
+        mean = self.chain.state.prior.mean
         return {
             "temperature": float(self.settings.temperature),
             "num_data": self.workload.num_data,
@@ -141,6 +130,90 @@ class Run:
             "frozen weights": checksum(*(p for p in self.module.parameters() if not p.requires_grad)),
             "data": self.workload.fingerprint,
         }
+
+    @cached_property
+    def log_density(self) -> dict[str, list[float | None]]:
+        return log_densities(self.weights, self.chain.setup.potential, self.target if self._steady else None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "seed": self.seed,
+            "tuning": self.tuning,
+            "holds_padding": bool(self.weights.prior.padding),
+            "starts": self.starts,
+            "method": self._method(),
+            "identity": self.identity,
+            "log_density": self.log_density,
+            "plan": {"burn_in": self.plan.burn_in, "segments": self.plan.segments},
+            "chain": self.chain.state_dict(),
+            "adapters": {name: as_data(part.state) for name, part in self._stateful().items()},
+        }
+
+    def _read_model(self, data: Split | None, saved: dict[str, Any]) -> None:
+        settings, module, batch_size = self.settings, self.module, self.workload.batch_size
+        prior = JointPrior(
+            module, Flat() if self.workload.loss_holds_prior else settings.prior, saved.get("holds_padding", True)
+        )
+        self.prior_text = "the penalty in the training loss" if self.workload.loss_holds_prior else prior.text
+        self.likelihood = likelihood_of(module, settings.likelihood)
+        size = sum(free.numel() for free in prior.start.values())
+        self.identifiable = size <= MOST_JUDGED and not has_hidden_units(module, prior.constrained)
+        self._small = self.identifiable and size <= choices.LAPLACE_LIMIT
+        chains = choices.usual_chains(size, batch_size or 1, self.identifiable) if self.automatic and data else 1
+        chains = saved["method"]["chains"] if saved else chains
+        self.weights = Weights(prior, settings.chains or chains, settings.temperature)
+        self.chance = random_layers(module) + ["augmentation"] * self.workload.augmented
+        self.target = None
+        if data is not None:
+            assert isinstance(module, BayesianModule) and batch_size
+            # Reshuffled batches cancel each other's noise over an epoch, which these methods do not allow for.
+            independent = isinstance(settings.kernel, CorrectedKernel) or bool(settings.kernel.noise_estimate)
+            position = self.weights.position
+            order = BatchOrder(len(data), batch_size, self.seed, len(position), independent, position.device)
+            self.target = ResidentTarget(module, self.weights, data.to(position.device), order)
+
+    def _scatter(self, potential: Potential) -> Laplace | None:
+        """Start the chains apart, unless the weights are trained ones. Returns the one mode that they all lead to."""
+        weights, target, settings = self.weights, self.target, self.settings
+        frozen = any(not parameter.requires_grad for parameter in self.module.parameters())
+        centred = any(getattr(group.prior, "mean", 0) == "initial" for group in weights.prior.groups)
+        trained = frozen or centred or getattr(self.module, "same_start", False)
+        starts = plain = weights.position
+        if len(starts) > 1 and not (trained if settings.same_start is None else settings.same_start):
+            plain = starts if frozen else start.reinitialised(weights, self.seed)
+            starts = start.scattered(plain, weights, self.seed, self.identifiable)
+        if target and self.identifiable and self._steady:
+            with target.uncounted():
+                starts = start.within_support(starts, target, potential, self.seed)
+        if target and self.identifiable and not (self.automatic or torch.equal(starts, plain)):
+            with target.uncounted():
+                starts = start.settled(starts, target, potential)
+        weights.position.copy_(starts)
+        self.starts = [checksum(row) for row in starts[:16]]
+        dense = settings.mass is None or (isinstance(settings.mass, str) and settings.mass == "dense")
+        if not (self.automatic and self._small and self._steady and target and dense):
+            return None
+        return fit_laplace(target, potential, settings.temperature, self.seed)
+
+    def _choose_tuning(self, laplace: Laplace | None) -> str | None:
+        settings = self.settings
+        if not self.automatic:
+            return None
+        left_open = not (settings.kernel.lr or settings.schedule or settings.control_variates)
+        learned = settings.mass is None or (isinstance(settings.mass, str) and settings.mass != "tensor")
+        if self.identifiable and self._steady and self.target and self.target.full_batch and left_open and learned:
+            return "adjusted"
+        return "gaussian" if laplace else "online"
+
+    def _complete_settings(self, saved: dict[str, Any]) -> None:
+        self._style = choices.style_of(self.module, self._small, bool(self.target), self._gibbs)
+        if self.automatic:
+            horizon = saved["plan"]["segments"][0][0] if saved else first_horizon(self.settings, self.workload)
+            cycles = saved["method"]["schedule"] == "Cyclical" if saved else self._style.cycles
+            dense = self.tuning != "online" and self._small
+            self.settings = completed(self.settings, dense, cycles and self.tuning == "online", horizon)
+        if saved:
+            check_unchanged(saved["method"], self._method())
 
     def _method(self) -> dict[str, Any]:
         """What the plan and the state are built on. The kernel's numbers may change on resuming."""
@@ -155,85 +228,57 @@ class Run:
             "mass": settings.mass if isinstance(settings.mass, str | None) else "given",
             "control_variates": bool(settings.control_variates),
             "noise_estimate": settings.kernel.noise_estimate,
+            "adapters": [type(adapter).__name__ for adapter in settings.adapters],
             "seed": self.seed,
         }
 
-    def _laplace(self, potential: Potential) -> Laplace | None:
-        mass = self.settings.mass
-        free = mass is None or (isinstance(mass, str) and mass == "dense")
-        if not (self.automatic and self.small and self.target and free) or self.gibbs or self.chance:
-            return None
-        return fit_laplace(self.target, potential, self.settings.temperature, self.seed)
+    def _adapters(self, laplace: Laplace | None) -> list[Adapter]:
+        settings, kernel = self.settings, self.settings.kernel
+        mass = settings.mass if isinstance(settings.mass, str) else None
+        adapters: list[Adapter] = [LearnMass(mass)] if mass else []
+        if isinstance(kernel, Auto):
+            tuners = {
+                "adjusted": AdjustedTuner(laplace, kernel.given_momentum, mass),
+                "gaussian": GaussianTuner(kernel, laplace, settings.control_variates),
+                "online": OnlineTuner(kernel, mass, self.workload.batches, self._style),
+            }
+            adapters = [tuners[str(self.tuning)]]
+        adapters += [LearnAnchor()] * bool(settings.control_variates and self.tuning != "gaussian")
+        return adapters + [LearnNoise()] * (kernel.noise_estimate == "fisher")
 
-    def _plan(self, saved: Any) -> Plan:
-        settings, steps = self.settings, self.workload.steps
-        schedule = settings.schedule or Constant()
-        if isinstance(schedule, Cyclical) and schedule.noise_throughout is None:
-            schedule = replace(schedule, noise_throughout=self.gibbs)
-        if saved:
-            plan = Plan(schedule, **saved["plan"])
-            if settings.kernel.approximation and steps != plan.steps:
-                raise SettingError(f"{type(settings.kernel).__name__} draws only at its end, so its length is fixed.")
-            return plan.extended(steps, settings.samples)
-        if settings.kernel.approximation:
-            draws = settings.samples or min(200 if self.small else 30, max(steps // 10, 1))
-            return Plan(schedule, max(steps - draws, 0), [(steps, draws)])
-        # Each draw costs disk, and a pass over the held-out data.
-        usual = 200 if self.small else 24 if isinstance(schedule, Cyclical) else 40
-        if self.automatic and not self.small:
-            usual = min(200, max(24, steps // self.workload.steps_per_epoch))
-        usual = min(usual, max(8, DISK // self.weights.position.nbytes))
-        return Plan.new(schedule, steps, settings.burn_in, settings.samples, usual if settings.temperature else None)
+    def _stateful(self) -> dict[str, Any]:
+        """By class name, with a mark for each further one of a class."""
+        named: dict[str, Any] = {}
+        for part in [*self.chain.adapters, self.moments]:
+            if part and part.state is not None:
+                name = type(part).__name__
+                named[name + "′" * sum(known.rstrip("′") == name for known in named)] = part
+        return named
 
-    def _target(self, data: Split | None) -> ResidentTarget | None:
-        if data is None:
-            return None
-        assert isinstance(self.module, BayesianModule) and self.workload.batch_size
-        # Reshuffled batches cancel each other's noise over a pass, which these methods do not allow for.
-        independent = isinstance(self.settings.kernel, CorrectedKernel) or bool(self.settings.kernel.noise_estimate)
-        chains, device = len(self.weights.position), self.weights.position.device
-        order = BatchOrder(len(data), self.workload.batch_size, self.seed, chains, independent, device)
-        return ResidentTarget(self.module, self.weights, data.to(device), order)
-
-    def _equip(self) -> Tuner | None:
-        settings, chain, target = self.settings, self.chain, self.target
-        epoch = self.workload.steps_per_epoch
-        if settings.kernel.approximation:  # The baselines leave precisions at their starting values.
-            attach_collector(chain, target, settings.burn_in)
-            return None
-        if isinstance(self.prior, GaussianGamma):
-            chain.add_gibbs_step(self.prior, partial(chain.potential.gibbs, chain.position), epoch)
-        if isinstance(noise_prior := getattr(self.likelihood, "sigma", None), GaussianGamma):
-            assert target
-            chain.add_gibbs_step(noise_prior, target.redraw_noise_level, epoch)
-        tuner, learned_mass = None, settings.mass if isinstance(settings.mass, str) else None
-        if isinstance(kernel := settings.kernel, Auto):
-            batches = self.workload.batches
-            tuner = GaussianTuner(kernel) if self.gaussian else OnlineTuner(kernel, learned_mass, batches, self._style)
-            chain.quiet_until = 0 if self.gaussian else self.plan.warm_up // DESCENT
-            chain.warm_ups.append(tuner)
-            chain.recover = tuner.recover
-        elif learned_mass:
-            chain.warm_ups.append(LearnMass(learned_mass))
-        if target and settings.control_variates and not self.gaussian:
-            chain.warm_ups.append(LearnAnchor(target))
-        if target and settings.kernel.noise_estimate == "fisher":
-            chain.warm_ups.append(LearnNoise(target))
-        if (chain.warm_ups or getattr(settings.kernel, "adapts", False)) and self.plan.warm_up < LEAST_STEPS:
-            raise SettingError(
-                f"This sampler learns its settings in burn-in, which has {self.plan.warm_up} steps and "
-                f"needs {LEAST_STEPS}: run longer or raise burn_in."
-            )
-        return tuner
-
-    def _start_kernel(self, laplace: Laplace | None) -> None:
-        mass, estimate = self.settings.mass, self.settings.kernel.noise_estimate
+    def _start(self) -> None:
+        chain, mass, estimate = self.chain, self.settings.mass, self.settings.kernel.noise_estimate
         if not isinstance(mass, str | None):
-            self.chain.set_mass(*given_root(mass, self.weights))
-        if laplace:
-            assert isinstance(self.tuner, GaussianTuner) and self.target
-            self.tuner.start(self.chain, self.target, laplace, self.settings.control_variates)
+            root, dense = given_root(mass, self.weights)
+            chain.apply(Changes(root=root, dense=dense))
         if estimate and not isinstance(estimate, str):
-            if isinstance(mass, str):
-                raise SettingError("A given noise_estimate does not go with a learned mass: use 'fisher'.")
-            discount_noise(self.chain, torch.full_like(self.weights.position, estimate))
+            variance = torch.full_like(self.weights.position, estimate)
+            chain.apply(discounting(variance, chain.setup, chain.state.step_size, chain.state.coordinates))
+        for adapter in chain.adapters:
+            chain.apply(adapter.start(chain.setup))
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        chain, device, self.starts = self.chain, self.weights.position.device, saved["starts"]
+        check_unchanged(saved["identity"] | {"prior mean": None}, self.identity | {"prior mean": None})
+        saved = tree_map_only(Tensor, lambda tensor: tensor.to(device), saved)
+        chain.load_state_dict(saved["chain"])
+        for name, part in self._stateful().items():
+            restore(part.state, saved["adapters"].get(name, {}))
+        for adapter in chain.adapters:
+            chain.apply(adapter.resume(chain.setup))
+        del self.identity  # A prior's mean may be the first run's weights, which have now been loaded.
+        check_unchanged(saved["identity"], self.identity)
+        if part := differing_density(saved.get("log_density"), self.log_density):
+            raise SettingError(
+                f"Cannot resume with a different {part}: it has other values than the run's at the same weights. "
+                "Leave it as it was, or start a new run in another folder."
+            )

@@ -1,18 +1,18 @@
 """What the user asks of a run."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sgmcmc.adapt.mass import KINDS
+from sgmcmc.engine.listeners import Adapter
 from sgmcmc.engine.schedules import Constant, Cyclical, Schedule
 from sgmcmc.errors import SettingError, check_choice
 from sgmcmc.kernels import SGD, Auto, CorrectedKernel, Kernel
 from sgmcmc.limits import check_given, check_limits
-from sgmcmc.model.likelihoods import Likelihood
-from sgmcmc.model.priors import Prior
-
-LEARNED_MASSES = ("tensor", "diagonal", "dense")
+from sgmcmc.model.distribution_priors import PriorLike, by_pattern
+from sgmcmc.model.likelihoods import LikelihoodLike, as_likelihood
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,14 @@ class Settings:
     burn_in: float | None
     samples: int | None
     chains: int | None
-    same_start: bool
+    same_start: bool | None
     mass: Any
     control_variates: bool | None
     compile: bool | None
-    prior: Prior | None
-    likelihood: Likelihood | None
+    prior: PriorLike | None
+    likelihood: LikelihoodLike | None
+    until_ess: int | None
+    adapters: Sequence[Adapter]
     num_data: int | None
     generalised: bool
     parameters: Sequence[str] | None
@@ -39,16 +41,26 @@ class Settings:
     checkpoint_seconds: float
 
     def __post_init__(self) -> None:
-        kinds = {"kernel": Kernel, "schedule": Schedule, "prior": Prior, "likelihood": Likelihood}
+        kinds = {"kernel": Kernel, "schedule": Schedule}
         for name, kind in kinds.items():
-            if not isinstance(getattr(self, name), kind | None):  # type: ignore[operator]
+            if not isinstance(getattr(self, name), kind | None):
                 raise SettingError(f"{name} must be an instance of a {name.title()}, not {getattr(self, name)!r}.")
+        if not isinstance(self.adapters, list | tuple) or not all(isinstance(a, Adapter) for a in self.adapters):
+            raise SettingError(f"adapters must be a list of instances of an Adapter, not {self.adapters!r}.")
+        patterns = [] if self.parameters is None else self.parameters
+        if not isinstance(patterns, Collection) or not all(isinstance(pattern, str) for pattern in patterns):
+            raise SettingError(f"parameters must be name patterns, such as 'head.*', not {self.parameters!r}.")
+        for given, read in [(self.prior, by_pattern), (self.likelihood, as_likelihood)]:
+            if given is not None:
+                read(given)
+        if self.until_ess and (self.kernel.approximation or not self.temperature):
+            raise SettingError("until_ess counts a sampler's effective draws, and an optimiser or a baseline has none.")
         check_given(**vars(self))
         check_limits(checkpoint_seconds=self.checkpoint_seconds)
-        for name in ("control_variates", "compile", "generalised"):
+        for name in ("control_variates", "compile", "same_start", "generalised"):
             check_choice(name, getattr(self, name), [True, False, None])
         if isinstance(self.mass, str):
-            check_choice("mass", self.mass, LEARNED_MASSES)
+            check_choice("mass", self.mass, KINDS)
         if isinstance(self.kernel, SGD) and self.temperature:
             raise SettingError(f"SGD is an optimiser, at temperature 0. For {self.temperature}, use sgld or sghmc.")
         if isinstance(self.kernel, CorrectedKernel | Auto) and not self.temperature:
@@ -58,7 +70,7 @@ class Settings:
     def needs_resident_data(self) -> str | None:
         """The setting, if any, that takes more than one gradient a step."""
         needs = {
-            type(self.kernel).__name__: isinstance(self.kernel, CorrectedKernel),
+            type(self.kernel).__name__: self.kernel.proposes,
             f"chains={self.chains}": (self.chains or 1) > 1,
             "control_variates": bool(self.control_variates),
             "noise_estimate='fisher'": self.kernel.noise_estimate == "fisher",
@@ -66,12 +78,12 @@ class Settings:
         return next((name for name, needed in needs.items() if needed), None)
 
 
-def completed(settings: Settings, gaussian: bool, cycles: bool, steps: int) -> Settings:
+def completed(settings: Settings, dense: bool, cycles: bool, steps: int) -> Settings:
     """With what the user left open filled in. Cycles alternate fast, hot moves with accurate ones."""
     schedule = Cyclical(cycles=min(5, steps), shape="linear", noise_throughout=True) if cycles else Constant()
     return replace(
         settings,
         schedule=settings.schedule or schedule,
         burn_in=0.2 if settings.burn_in is None else settings.burn_in,
-        mass=("dense" if gaussian else "diagonal") if settings.mass is None else settings.mass,
+        mass=("dense" if dense else "diagonal") if settings.mass is None else settings.mass,
     )

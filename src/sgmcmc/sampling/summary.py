@@ -3,87 +3,172 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sgmcmc.engine.readings import means
-from sgmcmc.posterior.diagnostics import HEAT_ALARM, R_HAT_ALARM, Verdict, convergence, dispersion
-from sgmcmc.posterior.posterior import Posterior
+from sgmcmc.engine.target import exact
+from sgmcmc.posterior.posterior import Posterior, labels
+from sgmcmc.posterior.verdict import UNRELIABLE, Findings, Judged
 from sgmcmc.sampling.run import Run
+from sgmcmc.sampling.spread import BLOCKS, Moments, Spread
 
 DISPERSION_WORK = 2e10  # Draws × data × parameters that the exact gradients may cost.
+DISPERSION_PASS, DISPERSION_ALARM = 1.15, 1.2
+HEAT_PASS, HEAT_ALARM = 1.3, 1.5
+DIVERGENT_ALARM = 0.001
+LEAST_ACCEPTANCE = 0.02
 MANY = 20_000  # With fewer parameters, a network's configurational temperature is too noisy to judge.
 FEW_READINGS = 50  # And from fewer readings, too noisy to report.
 
 
-def diagnose(run: Run, posterior: Posterior, trace: Tensor | None) -> dict[str, Any]:
-    """`trace` is [draw × chain, datum]: held-out NLLs, which stand in for a network's weights."""
-    verdict, approximation = Verdict(), run.settings.kernel.approximation
-    temperature = 0 if approximation else run.settings.temperature
-    readings = dict(run.chain.readings.overall) if temperature else {}
-    if run.weights.size < MANY and readings.get("configurational", (0, 0))[1] < FEW_READINGS:
-        readings.pop("configurational", None)
-    diagnostics = means(readings)
-    for name in sorted(diagnostics.keys() & {"kinetic", "configurational"}):
-        diagnostics[f"{name}_temperature"] = diagnostics.pop(name)
-    parameters: dict[str, dict[str, float]] = {}
-    spread_known, cycles = False, len(posterior.runs[0].column("draw/cycle").unique())
-    if run.small:
-        scalars = posterior.scalars()
-        names, values = list(scalars), torch.stack(list(scalars.values()), 2)
-        flat = values.flatten(0, 1)
-        sd, mean = torch.std_mean(flat, 0) if len(flat) > 1 else (flat[0] * math.nan, flat[0])
-        columns = {"mean": mean, "sd": sd}
-        if temperature:
-            r_hat, ess = convergence(values)
-            columns |= {"r_hat": torch.tensor(r_hat), "ess": torch.tensor(ess)}
-            worst = int(np.argmax(r_hat))
-            diagnostics |= {"r_hat": float(r_hat[worst]), "ess": float(ess.min())}
-            verdict.judge_mixing(r_hat[worst], names[worst], posterior.num_chains, cycles)
-            if spread := _dispersion(run, posterior, flat):
-                columns["dispersion"], diagnostics["configurational_temperature"] = spread
-                if not verdict.warnings:  # A drifting chain's spread would read as heat, whose cure is the opposite.
-                    verdict.judge_spread(dict(zip(names, spread[0].tolist(), strict=True)))
-                spread_known = True
-        parameters = {name: {key: column[i].item() for key, column in columns.items()} for i, name in enumerate(names)}
-    elif temperature and trace is not None:
-        r_hat, ess = convergence(trace.unflatten(0, (posterior.num_draws, -1)).transpose(0, 1))
-        r_hat, ess = (values[~np.isnan(values)] if np.isfinite(values).any() else values for values in (r_hat, ess))
-        diagnostics |= {"r_hat": float(np.median(r_hat)), "ess": float(np.median(ess))}
-        verdict.judge_mixing(diagnostics["r_hat"], "held-out predictions", posterior.num_chains, cycles)
-    elif temperature:
-        lacking = "validation data" if run.likelihood else "validation data and Sampler(likelihood=)"
-        verdict.advice.append(f"Convergence was not checked: that needs {lacking}.")
-    if temperature and not spread_known and "kinetic_temperature" in diagnostics:
-        verdict.judge_heat(diagnostics["kinetic_temperature"] / temperature)
-    heat = diagnostics.get("configurational_temperature", math.nan) / (temperature or 1)
-    if cold := run.weights.size >= MANY and heat < 1 / HEAT_ALARM:
-        verdict.advice.append(
-            f"The weights have spread to only {max(heat, 0):.2f}× the target temperature: "
-            "run longer, or use longer cycles."
+def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: list[str]) -> dict[str, Any]:
+    """`trace` is [chain, draw, datum]: held-out NLLs, which stand in for a network's weights."""
+    judged = judged_draws(run, posterior, trace)
+    if (approximation := run.settings.kernel.approximation) or not run.settings.temperature:
+        label = f"approximate: {approximation}" if approximation else "optimised, not sampled"
+        parameters = judged.table(sampled=False) if judged and run.identifiable else {}
+        summary = {"parameters": parameters, "diagnostics": {}, "verdict": UNRELIABLE if warnings else label}
+        return summary | {"warnings": warnings, "advice": []}
+    diagnostics, own = _readings(run), Findings([*warnings, *filter(None, [run.settings.kernel.caveat])])
+    parameters = judged.table() if judged and run.identifiable else {}
+    if judged:
+        diagnostics |= judged.diagnostics()
+        cycles = len(posterior.runs[0].column("draw/cycle").unique())
+        mixing = judged.findings(len(set(run.starts)) > 1, cycles, _faster(run))
+    else:
+        needed = "" if run.likelihood else ", and Sampler(likelihood=) to score them"
+        mixing = Findings(doubts=[f"A network's convergence is judged on validation batches (input, target){needed}."])
+    if run.is_exact:
+        own += _judge_proposals(diagnostics)
+    elif judged and run.identifiable and (measured := _spread(run, posterior, judged, own)):
+        names, spread, is_precise = measured
+        diagnostics["configurational_temperature"] = spread.temperature
+        for name, ratio in zip(names, spread.log_ratio.exp().tolist(), strict=True):
+            parameters.get(name, {})["dispersion"] = ratio
+        found = _judge_spread(run, names, spread, is_precise)
+        # A drifting chain's spread would read as heat, whose cure is the opposite.
+        own += Findings(doubts=found.warnings + found.doubts) if mixing.warnings else found
+        own += Findings() if is_precise else _judge_heat(run, diagnostics, spread.temperature)
+    else:
+        heat = diagnostics.get("configurational_temperature") if run.weights.size >= MANY else None
+        own += _judge_heat(run, diagnostics, heat)
+        if run.identifiable:
+            own.doubts.append("There are too few steps to compare the spread with the target's: run longer.")
+    if (wanted := run.settings.until_ess) and diagnostics.get("ess", wanted) < wanted and not mixing.warnings:
+        mixing.advice.append(f"There are {diagnostics['ess']:,.0f} effective draws, where {wanted:,} were wanted.")
+    checks = {"starts": sorted(set(run.starts))[:4], "warnings": own.warnings, "doubts": own.doubts}
+    shown = Findings(own.warnings) if mixing.warnings else own
+    return {"parameters": parameters, "diagnostics": diagnostics, **(mixing + shown).summary(), "checks": checks}
+
+
+def judged_draws(run: Run, posterior: Posterior, trace: Tensor | None) -> Judged | None:
+    if run.identifiable:
+        return Judged.parameters(posterior.scalars())
+    return None if trace is None else Judged.held_out(trace)
+
+
+def _readings(run: Run) -> dict[str, float]:
+    readings = run.chain.state.readings
+    sums = dict(readings.overall)
+    if run.weights.size < MANY and sums.get("configurational", (0, 0))[1] < FEW_READINGS:
+        sums.pop("configurational", None)
+    return {f"{name}_temperature": value for name, value in means(sums).items()} | readings.rates()
+
+
+def _faster(run: Run) -> str:
+    if run.noise_limited:
+        return "raise the batch size, since its noise holds the step down, or run longer"
+    is_cool = _readings(run).get("kinetic_temperature", math.inf) < 1.1 * run.settings.temperature
+    return "raise lr or run longer" if is_cool and not run.automatic else "run longer"
+
+
+def _judge_proposals(diagnostics: dict[str, float]) -> Findings:
+    """With an accept step the target is exact, but a chain can be shut out of a part of it."""
+    acceptance, divergent = diagnostics.get("acceptance", 1), diagnostics.get("divergent", 0)
+    if acceptance < LEAST_ACCEPTANCE:
+        text = f"Only {acceptance:.1%} of the proposals were accepted, under {LEAST_ACCEPTANCE:.0%}"
+        return Findings([f"{text}: lower the step size, or leave it to be adapted."])
+    if divergent > DIVERGENT_ALARM:
+        text = f"{divergent:.2%} of the proposals were divergent, above {DIVERGENT_ALARM:.1%}"
+        cure = "write a hierarchy in its non-centred form, and give a bounded parameter a prior with that support"
+        return Findings([f"{text}, so a narrow part of the posterior may be missing: {cure}."])
+    return Findings()
+
+
+def _judge_heat(run: Run, diagnostics: dict[str, float], configurational: float | None) -> Findings:
+    found, temperature = Findings(), run.settings.temperature
+    ratio, readings = diagnostics.get("kinetic_temperature", 0) / temperature, run.chain.state.readings.overall
+    chance = 3 * (2 / (run.weights.position.numel() * readings.get("kinetic", (0, 1))[1])) ** 0.5
+    if ratio > max(HEAT_PASS, 1 + chance):
+        limit, lines = (
+            (HEAT_ALARM, found.warnings) if ratio > max(HEAT_ALARM, 1 + 2 * chance) else (HEAT_PASS, found.doubts)
         )
-    if diagnostics.get("acceptance", 1) < 0.02:
-        verdict.warnings.append("Almost no proposal was accepted: lower the step size, or leave it to be adapted.")
-    if caveat := temperature and run.settings.kernel.caveat:
-        verdict.warnings.append(caveat)
-    converged = diagnostics.get("r_hat", math.nan) <= R_HAT_ALARM and not cold
-    label = "no problem found" if converged else "convergence not shown" if temperature else "optimised, not sampled"
-    label = "unreliable" if verdict.warnings else f"approximate: {approximation}" if approximation else label
-    return {"parameters": parameters, "diagnostics": diagnostics, "verdict": label, **vars(verdict)}
+        lines.append(f"The kinetic temperature is {ratio:.2f}× the target's, above {limit}: {_COOLER}.")
+    elif configurational is not None and not 1 / HEAT_PASS <= (ratio := configurational / temperature) <= HEAT_PASS:
+        found.doubts.append(
+            f"The configurational temperature is {max(ratio, 0):.2f}× the target's, and a pass needs it within a "
+            f"factor of {HEAT_PASS}: {_COOLER if ratio > 1 else _wider(run)}."
+        )
+    return found
 
 
-def _dispersion(run: Run, posterior: Posterior, quantities: Tensor) -> tuple[Tensor, float] | None:
-    """None where the exact ∇U at the draws is not to be had."""
-    size, live = run.weights.size, run.weights.position
-    if not run.target or run.chain.gibbs_steps or run.chance or len(quantities) < 10 * size:
-        return None
-    count = min(len(quantities), 20_000, max(20 * size, int(DISPERSION_WORK / (run.workload.num_data * size))))
-    rows = torch.linspace(0, len(quantities) - 1, count, dtype=torch.float64).long()
-    chain, draw = rows // posterior.num_draws, rows % posterior.num_draws
-    positions = torch.cat([posterior.draws(name)[chain, draw].reshape(count, -1) for name in posterior.names], 1)
-    spent = run.target.gradients
-    groups = positions.to(live).split(max(64, 2**18 // run.workload.num_data))
-    gradients = torch.cat([run.chain.potential.gradient(group, run.target.full(group)[1]) for group in groups])
-    run.target.gradients = spent  # Checking the samples is no part of drawing them.
-    return dispersion(positions, gradients.cpu(), quantities[rows], run.settings.temperature)
+_COOLER = "lower lr or raise the batch size"
+
+
+def _wider(run: Run) -> str:
+    silent = not all(map(run.plan.has_noise, range(run.plan.warm_up, run.plan.steps, max(1, run.plan.steps // 997))))
+    return "use fewer and longer cycles, or noise_throughout=True" if silent else _faster(run)
+
+
+def _judge_spread(run: Run, names: list[str], spread: Spread, is_precise: bool) -> Findings:
+    """A measurement that is not precise gets the benefit of its standard errors, unless they are too large."""
+    excess, error = spread.log_ratio.abs().nan_to_num(math.inf), spread.error.nan_to_num(math.inf)
+    # Among many quantities, some have a large excess or a small standard error by chance.
+    error = error.clamp_min(error.median()) * (3 + math.log10(len(names)))
+    slack = 0 if is_precise else error.clamp_max(math.log(DISPERSION_PASS))
+    wrong = (excess > math.log(DISPERSION_ALARM)) & (excess > error + math.log(1.1) * (not is_precise))
+    doubtful = excess > math.log(DISPERSION_PASS) + slack
+    if not (wrong | doubtful).any():
+        return Findings()
+    worst = int(torch.where(wrong if wrong.any() else doubtful, excess, 0).argmax())
+    ratio = spread.log_ratio[worst].exp().item()
+    text = f"the sd of {names[worst]} is about {ratio:.2f}× the target's"
+    if not wrong.any():
+        text = text if math.isfinite(ratio) else f"the draws of {names[worst]} do not fit the target's gradients"
+        return Findings(
+            doubts=[f"Perhaps by chance, {text}. A pass needs a factor of at most {DISPERSION_PASS}: run longer."]
+        )
+    kind, cure = ("too hot", _COOLER) if ratio > 1 else ("too narrow", _wider(run))
+    return Findings([f"The draws are {kind}: {text}, beyond a factor of {DISPERSION_ALARM}. To mend it, {cure}."])
+
+
+def _spread(run: Run, posterior: Posterior, judged: Judged, own: Findings) -> tuple[list[str], Spread, bool] | None:
+    """The quantities' names, their spread, and whether that is from exact gradients and whole matrices."""
+    size, total = run.weights.size, posterior.num_chains * posterior.num_draws
+    count = min(total, 20_000, max(20 * size, int(DISPERSION_WORK / (run.workload.num_data * size))))
+    count = count if size <= 500 else min(count, 1000)
+    rows = torch.linspace(0, total - 1, count, dtype=torch.float64).long()
+    positions = run.weights.free({name: posterior.draws(name).flatten(0, 1)[rows] for name in posterior.names})
+    moments = run.moments.state if run.moments else Moments(size <= 500 and count >= 10 * size)
+    if not run.moments:
+        assert run.target
+        with run.target.uncounted():
+            energies, gradients = exact(run.target, run.chain.setup.potential, positions.to(run.weights.position))
+        if not energies.isfinite().all():
+            own.warnings.append("The density is zero at some draws: use HMC(), or give a prior with that support.")
+        for block, parts in enumerate(
+            zip(*(x.tensor_split(BLOCKS) for x in (positions.to(gradients), gradients)), strict=True)
+        ):
+            moments.add(block, *parts) if len(parts[0]) else None
+    names, slopes = (
+        [label for name, shape in run.weights.shapes.items() for label in labels(name.removeprefix("network."), shape)],
+        None,
+    )
+    if moments.dense and count > 2 * size:
+        names = [name for name, counted in zip(judged.names, judged.counted, strict=True) if counted]
+        theta, values = (x.cpu().double() for x in (positions, judged.draws.flatten(0, 1)[rows][:, judged.counted]))
+        theta, values = (x - x.mean(0) for x in (theta, values))
+        slopes = torch.linalg.solve_ex(theta.T @ theta, theta.T @ values).result
+    spread = moments.spread(run.settings.temperature, slopes)
+    return spread and (names, spread, moments.dense and not run.moments)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sgmcmc.model.bayesian import BayesianModule
-from sgmcmc.model.likelihoods import Categorical
+from sgmcmc.model.named_likelihoods import Categorical
 from sgmcmc.model.priors import Prior
 
 

@@ -16,7 +16,8 @@ from torch.nn import functional
 
 from sgmcmc.errors import SettingError, check_count
 from sgmcmc.model.bayesian import BayesianModule
-from sgmcmc.model.likelihoods import Categorical, Likelihood, Normal
+from sgmcmc.model.likelihoods import Likelihood
+from sgmcmc.model.named_likelihoods import Categorical, Normal
 from sgmcmc.model.priors import Flat, Prior
 
 

@@ -1,15 +1,14 @@
 """On a CPU: whole transitions, from the batch's gradient to the weights' move, compiled into one function."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from sgmcmc.engine.chain import Chain
+from sgmcmc.engine.recorded.rehearsal import record
 from sgmcmc.engine.recorded.rewrites import TINY, rewrites
-from sgmcmc.engine.recorded.steps import FastSteps
+from sgmcmc.engine.recorded.steps import RecordedSteps
 from sgmcmc.engine.target import ResidentTarget
 
 COMPILING_SECONDS = 6
@@ -19,40 +18,38 @@ _SCATTERS = ("index_add", "index_put", "scatter", "embedding", "gather")
 
 def pays(chain: Chain, target: ResidentTarget) -> bool:
     """From sizes and never from a clock, so that a resumed run decides alike."""
-    saved_seconds = 3.5e-4 + len(chain.position) * (3e-9 * chain.weights.size + 1e-7 * target.order.batch_size)
+    saved_seconds = 3.5e-4 + len(chain.state.position) * (3e-9 * target.weights.size + 1e-7 * target.order.batch_size)
     layers = list(target.module.modules())
     if convolutions := [layer for layer in layers if isinstance(layer, nn.modules.conv._ConvNd)]:
         # These gain by the rewrites alone, and come out slower where those do not apply.
         biased = all(layer.bias is not None for layer in convolutions)
         pools = [layer for layer in layers if isinstance(layer, nn.MaxPool2d)]
         halving = all(side in (2, (2, 2)) for pool in pools for side in (pool.kernel_size, pool.stride))
-        if not (biased and halving and target.data.channels_last and len(chain.position) == 1):
+        if not (biased and halving and target.data.channels_last and len(chain.state.position) == 1):
             return False
-    return chain.plan.horizon * saved_seconds >= COMPILING_SECONDS
+    return chain.setup.plan.horizon * saved_seconds >= COMPILING_SECONDS
 
 
-class CompiledSteps(FastSteps):
+class CompiledSteps(RecordedSteps):
     def __init__(self, chain: Chain, target: ResidentTarget) -> None:
         super().__init__(chain, target)
-        tiny = chain.position.numel() * target.order.batch_size <= TINY
-        self.width = UNROLLED if tiny and chain.plan.horizon >= LONG else 1
-        self._silence = chain.position.new_zeros(self.width, *chain.position.shape)
+        tiny = chain.state.position.numel() * target.order.batch_size <= TINY
+        self.width = UNROLLED if tiny and chain.setup.plan.horizon >= LONG else 1
+        self._silence = chain.state.position.new_zeros(self.width, *chain.state.position.shape)
         self._masks = (torch.arange(self.width) < torch.arange(self.width + 1)[:, None]).unbind()
 
-    def _prepare(self, hot: bool) -> tuple[Callable[[], Any], Callable[[], Any]]:
-        chain, graphs = self.chain, []
+    def _prepare(self, hot: bool) -> None:
+        coordinates, graphs = self.chain.state.coordinates, []
         # These change in place between steps. As constants, the compiler might fold them in.
-        settings = [chain.coordinates.centre, chain.coordinates.root] if chain.coordinates else []
-        self._state = [*self._changing(), chain.potential.precision, *settings]
+        settings = [coordinates.centre, coordinates.root] if coordinates else []
+        self._state = [*self._changing(), self.chain.setup.potential.precision, *settings]
         inputs = self._inputs(self.width, hot)
-        trace = make_fx(self._steps, rewrites(self.target.order.batch_size))
-        self._rehearse(lambda: graphs.append(trace(*inputs)))
+        self._rehearse(lambda: graphs.append(record(self._steps, inputs, rewrites(self.target.order.batch_size))))
         options: dict[str, Any] = {"fallback_random": True}
         # Scattered sums keep their order only on one thread, and a resumed run must repeat them exactly.
         if any(name in graphs[0].code for name in _SCATTERS):
             options["cpp.threads"] = 1
         self._compiled: Any = torch._inductor.compile(graphs[0], [*inputs], options=options)
-        return lambda: self._steps(*inputs), lambda: self._compiled(*inputs)
 
     def _take(self, count: int, hot: bool) -> Tensor:
         return self._compiled(*self._inputs(count, hot))[0]
@@ -61,7 +58,7 @@ class CompiledSteps(FastSteps):
         chain, target = self.chain, self.target
         return [
             # Gathered here: compiled, the cache misses would land inside every loop that reads the batch.
-            *target.gather(None if target.full_batch else target.order.span(target.batches, self.width)),
+            *target.gather(None if target.full_batch else target.order.span(target.state.batches, self.width)),
             chain.noise.span(chain.step, self.width) if hot else self._silence,
             chain.step_sizes(self.width),
             chain.temperatures[hot],

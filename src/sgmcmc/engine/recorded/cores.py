@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from sgmcmc.engine.chain import Chain
-from sgmcmc.engine.recorded.rehearsal import rehearsal
+from sgmcmc.engine.recorded.rehearsal import undone
 from sgmcmc.engine.target import ResidentTarget
 
 LARGE = 2**15  # Weights of all chains, from which their noise costs more than a step's overhead.
@@ -16,7 +16,12 @@ LARGE = 2**15  # Weights of all chains, from which their noise costs more than a
 def share_cores(chain: Chain, target: ResidentTarget) -> int:
     """Returns the threads that are left for the steps."""
     threads = torch.get_num_threads()
-    if threads == 1 or not chain.temperature or chain.position.numel() < LARGE or _multiplies_matrices(target):
+    if (
+        threads == 1
+        or not chain.setup.temperature
+        or chain.state.position.numel() < LARGE
+        or _multiplies_matrices(target)
+    ):
         return threads
     chain.noise.draw_ahead(threads - threads // 2)
     return threads // 2
@@ -36,7 +41,7 @@ def limited_to(threads: int) -> Iterator[None]:
 
 def _multiplies_matrices(target: ResidentTarget) -> bool:
     try:
-        with rehearsal(target.module, target.weights.own_buffers()), FlopCounterMode(display=False) as counter:
+        with undone(target.module, target.weights.own_buffers()), FlopCounterMode(display=False) as counter:
             target.module.loss(*target.data.training_batch(target.order[0][0]))
     except Exception:  # A fault of the model's own shows in its first step.
         return True

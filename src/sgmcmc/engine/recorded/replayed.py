@@ -3,37 +3,34 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sgmcmc.engine.chain import Chain
 from sgmcmc.engine.noise import GPU_CHUNK
-from sgmcmc.engine.recorded.steps import FastSteps
+from sgmcmc.engine.recorded.steps import RecordedSteps
 from sgmcmc.engine.target import ResidentTarget
 
 LONGEST = 256  # Steps on a tape.
 
 
-class ReplayedSteps(FastSteps):
+class ReplayedSteps(RecordedSteps):
     """The host fills the tapes and queues the replays; it never waits for the GPU."""
 
     def __init__(self, chain: Chain, target: ResidentTarget) -> None:
         super().__init__(chain, target)
-        position, batch_size = chain.position, 0 if target.full_batch else target.order.batch_size
-        self.width = max(1, min(LONGEST, GPU_CHUNK // (len(position) * max(chain.weights.size, batch_size))))
+        position, batch_size = chain.state.position, 0 if target.full_batch else target.order.batch_size
+        self.width = max(1, min(LONGEST, GPU_CHUNK // (len(position) * max(target.weights.size, batch_size))))
         self._rows = position.new_zeros(self.width, len(position), batch_size, dtype=torch.long)
         self._noise = position.new_zeros(self.width, *position.shape)
         self._sizes, self._temperature = position.new_zeros(self.width), position.new_zeros(())
         self._cursor, self._loss = position.new_zeros(1, dtype=torch.long), position.new_zeros(len(position))
 
-    def _prepare(self, hot: bool) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    def _prepare(self, hot: bool) -> None:
         self._rehearse(lambda: self._take(1, hot, self._step))  # Libraries set themselves up on their first call.
         self._load(1, hot)
         self._rehearse(self._record)
-        count = min(2, self.width)
-        return lambda: self._take(count, hot, self._step), lambda: self._take(count, hot)
 
     def _record(self) -> None:
         with _refusing_to_wait():  # A wait while recording would leave CUDA in a broken state.
@@ -51,7 +48,7 @@ class ReplayedSteps(FastSteps):
     def _load(self, count: int, hot: bool) -> None:
         chain, target = self.chain, self.target
         if not target.full_batch:
-            self._rows[:count] = target.order.span(target.batches, count)
+            self._rows[:count] = target.order.span(target.state.batches, count)
         self._noise[:count] = chain.noise.span(chain.step, count) if hot else 0
         self._sizes[:count] = chain.step_sizes(count)
         self._temperature.copy_(chain.temperatures[hot])

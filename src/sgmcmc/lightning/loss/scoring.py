@@ -7,14 +7,18 @@ from torch import Tensor
 
 from sgmcmc.errors import SettingError
 from sgmcmc.flavours import is_a
+from sgmcmc.functional import refuse_stray_parameters
 from sgmcmc.lightning.loss.graph import RESHAPES, inputs, kind, parts_of
 from sgmcmc.lightning.loss.reading import Reading, apply_factors
 from sgmcmc.lightning.loss.trial import Trial
 from sgmcmc.lightning.rows import Rows
 
 
-def check_likelihood(trial: Trial, rows: Rows, likelihood: Any, reading: Reading | None) -> None:
-    """With a `reading` of the module's own loss, the two are compared by gradient, since a loss may drop constants."""
+def check_likelihood(trial: Trial, rows: Rows, likelihood: Any, reading: Reading | None, resident: bool) -> None:
+    """With a `reading` of the module's own loss, the two are compared by gradient, since a loss may drop constants.
+
+    Resident data have their targets checked later, all of them.
+    """
     indices, training = rows.indices[: min(rows.batch_size, 16)], [layer.training for layer in trial.module.modules()]
     trial.module.eval()
     try:
@@ -28,6 +32,11 @@ def check_likelihood(trial: Trial, rows: Rows, likelihood: Any, reading: Reading
             _refuse_probabilities(output, likelihood)
             if reading and not reading.as_written:
                 _compare(trial, rows, indices, reading, likelihood, output, targets)
+        if not reading and isinstance(targets, Tensor) and not resident:
+            likelihood.check(output, targets)
+            refuse_stray_parameters(
+                likelihood.nll(output, targets), trial.module.parameters(), trial.module, "loss", ""
+            )
     finally:
         for layer, mode in zip(trial.module.modules(), training, strict=True):
             layer.training = mode

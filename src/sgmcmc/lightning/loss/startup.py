@@ -5,13 +5,15 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from sgmcmc.errors import SettingError
-from sgmcmc.flavours import is_a, overrides
+from sgmcmc.flavours import overrides
 from sgmcmc.lightning.coverage import Coverage
 from sgmcmc.lightning.loss.reading import Reading
 from sgmcmc.lightning.loss.scoring import check_likelihood
 from sgmcmc.lightning.loss.trial import Trial, seeded
 from sgmcmc.lightning.rows import Rows, rows_of
 from sgmcmc.model.bayesian import BayesianModule
+from sgmcmc.model.likelihoods import likelihood_of
+from sgmcmc.model.prior_choice import log_prior_methods
 from sgmcmc.model.priors import Prior
 from sgmcmc.sampling.settings import Settings
 
@@ -30,12 +32,12 @@ def loader_rows(loader: Any, coverage: Coverage, settings: Settings) -> Rows | N
         return rows_of(loader, coverage.rows, max(1, round(coverage.batch_size or 1)))
 
 
-def inspect_loss(trainer: Any, module: Any, rows: Rows, size: int, settings: Settings) -> Reading | None:
+def inspect_loss(
+    trainer: Any, module: Any, rows: Rows, size: int, settings: Settings, resident: bool = False
+) -> Reading | None:
     """None if the loss is a BayesianModule's; or if it cannot be tried, and the user has said what N is."""
     own = has_own_loss(module)
-    likelihood = module.likelihood if isinstance(module, BayesianModule) else settings.likelihood
-    if not (own or is_a(likelihood, "Categorical", "Bernoulli")):
-        return None
+    likelihood = likelihood_of(module, settings.likelihood)
     try:
         trial = Trial(trainer, module)
         reading = Reading(trial, rows, size, settings) if own else None
@@ -50,10 +52,12 @@ def inspect_loss(trainer: Any, module: Any, rows: Rows, size: int, settings: Set
             f"{error}). If the step itself is right, pass the number of terms that its mean is over, in the whole "
             "training set, as Sampler(num_data=)."
         ) from error
-    others = settings.prior or isinstance(getattr(module, "prior", None), Prior) or hasattr(module, "log_prior")
+    own_prior = getattr(module, "prior", None)
+    has_prior = isinstance(own_prior, Prior) or (isinstance(module, BayesianModule) and own_prior is not None)
+    others = settings.prior is not None or has_prior or log_prior_methods(module)
     if reading and reading.rule.penalties and others:
         name = "Sampler(prior=)" if settings.prior else "the module's prior"
         raise SettingError(f"There are two priors, the penalty in the training loss and {name}: remove one.")
     if likelihood:
-        check_likelihood(trial, rows, likelihood, reading)
+        check_likelihood(trial, rows, likelihood, reading, resident)
     return reading

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from sgmcmc.lightning import private
 from sgmcmc.lightning.loss.origins import Origins
 from sgmcmc.lightning.rows import Rows
 from sgmcmc.seeds import preserved_randomness
@@ -63,8 +64,7 @@ class Trial:
                 origins.mark(batch)
             if rows.transferred:
                 return batch
-            batch = self.module._on_before_batch_transfer(self.trainer.precision_plugin.convert_input(batch))
-            return self.module._apply_batch_transfer_handler(batch, self.trainer.strategy.root_device)
+            return private.transferred(self.trainer, self.module, batch)
 
     def loss(self, rows: Rows, indices: list[int], seed: int = 0, origins: Origins | None = None) -> Tensor | None:
         with self.running(seed):

@@ -1,40 +1,23 @@
-"""Optimisers whose draws approximate a posterior. They are for comparison, and target nothing exactly."""
+"""Mean-field variational inference."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from sgmcmc.errors import check_count
-from sgmcmc.kernels.base import State
-from sgmcmc.kernels.sghmc import SGD, SGHMC
+from sgmcmc.baselines.base import Baseline
+from sgmcmc.kernels import SGHMC, State
 from sgmcmc.limits import check_limits
 
 
-class SWAG(SGD):
-    """A Gaussian, diagonal plus low rank, fitted to `rank` iterates after burn-in (Maddox et al. 2019)."""
-
-    approximation = "a Gaussian fitted to SGD's iterates"
-
-    def __init__(self, lr: float, momentum: float = 0.9, rank: int = 20) -> None:
-        super().__init__(lr, momentum)
-        check_count("rank", rank, least=2)
-        self.rank = rank
-
-
-class MCDropout(SGD):
-    """Each draw is the trained network under one dropout mask (Gal and Ghahramani 2016)."""
-
-    approximation = "dropout masks, of a different model"
-
-
-class VI(SGHMC):
+class VI(SGHMC, Baseline):
     """Mean-field variational inference: θ = m + s·z, with m and log s descending E[U] − T·entropy.
 
     m moves by SGD with `lr` and `momentum`. log s takes RMSprop steps of `sd_rate`, under the same schedule.
     """
 
     approximation = "a mean-field Gaussian"
+    needs_noise = True
 
     def __init__(self, lr: float, momentum: float = 0.9, initial_sd: float = 0.01, sd_rate: float = 0.01) -> None:
         super().__init__(lr, momentum)

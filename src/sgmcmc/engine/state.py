@@ -1,0 +1,60 @@
+"""All that a checkpoint needs of the chains, as data."""
+
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+from torch import Tensor
+
+from sgmcmc.engine.mass import Coordinates
+from sgmcmc.engine.readings import Readings
+from sgmcmc.kernels import State
+
+
+@dataclass
+class PriorState:
+    """`mean` is that of the Gaussian priors, unless it is 0. `precisions` are the Gibbs steps': [chains, tensors]."""
+
+    mean: Tensor | None
+    precisions: Tensor
+
+
+@dataclass
+class BatchState:
+    """How far resident data have been read. `anchor` is the control variates' point and its exact gradient."""
+
+    batches: int = 0
+    gradients: int = 0
+    anchor: tuple[Tensor, Tensor] | None = None
+
+
+@dataclass
+class ChainState:
+    """`position` is the weights' own buffer. `step_size` is η before the schedule; `given_step_size`, the kernel's."""
+
+    position: Tensor
+    kernel: State
+    prior: PriorState
+    data: BatchState
+    readings: Readings
+    step_size: float
+    given_step_size: float
+    coordinates: Coordinates | None = None
+    step: int = 0
+    draws: int = 0
+    quiet_until: int = 0  # A warm-up may keep the noise off at first.
+
+
+def as_data(record: Any) -> Any:
+    """Nested dataclasses as dicts, which load weights-only. Tensors are not copied."""
+    if not is_dataclass(record):
+        return record
+    return {field.name: as_data(getattr(record, field.name)) for field in fields(record)}
+
+
+def restore(record: Any, data: dict[str, Any]) -> None:
+    """The reverse of `as_data`, into a record that exists. A field that `data` lacks keeps its value."""
+    for name in (field.name for field in fields(record) if field.name in data):
+        if is_dataclass(getattr(record, name)):
+            restore(getattr(record, name), data[name])
+        else:
+            setattr(record, name, data[name])

@@ -1,0 +1,52 @@
+"""What a run finds out about its model before the first step: whether it can be sampled, and how to know it again."""
+
+import math
+
+import torch
+
+from sgmcmc.engine.potential import Potential
+from sgmcmc.engine.recorded.rehearsal import undone
+from sgmcmc.engine.target import ResidentTarget
+from sgmcmc.engine.weights import Weights
+from sgmcmc.functional import call_with, eval_mode, refuse_stray_parameters
+from sgmcmc.seeds import numpy_generator
+
+PROBED_ROWS = 256
+
+
+def inspect_model(target: ResidentTarget) -> bool:
+    """Refuse impossible targets and parameters that would not be sampled. Returns whether the loss repeats exactly."""
+    module, weights = target.module, target.weights
+    inputs, targets = target.chunks[0] if target.full_batch else target.data.training_batch(target.order[0][0])
+    with undone(module, weights.own_buffers()), torch.enable_grad():
+        row = weights.position[0].detach().requires_grad_()
+        losses = [call_with(module, weights.values(row), lambda: module.loss(inputs, targets)) for _ in range(2)]
+        cure = "read it from the network each time, or have the network return it"
+        refuse_stray_parameters(losses[0], [row], module, "loss", cure)
+        gradients = [torch.autograd.grad(loss, row)[0] if loss.requires_grad else loss for loss in losses]
+        with torch.no_grad(), eval_mode(module):
+            # An image model's labels are few, and a forward pass over all its data would be slow.
+            output = module(inputs)
+            if isinstance(output, torch.Tensor) and output.shape[:1] == targets.shape[:1] and not target.full_batch:
+                output, targets = output[:1].expand(len(target.data), *output.shape[1:]), target.data.targets
+            module.likelihood.check(output, targets)
+    return all(torch.allclose(first, second, equal_nan=True) for first, second in (losses, gradients))
+
+
+def log_densities(
+    weights: Weights, potential: Potential, target: ResidentTarget | None
+) -> dict[str, list[float | None]]:
+    """The prior and the loss at two points that are the same in every run. A function is known by these values."""
+    random = numpy_generator(0, "probe")
+    points = torch.from_numpy(random.normal(size=(2, weights.size)) * [[0.02], [0.7 if weights.size < 5000 else 0.05]])
+    points, found = points.to(weights.position), {}
+    with undone(weights.module, weights.own_buffers()), torch.no_grad(), eval_mode(weights.module):
+        gaussian = [0.0] * 2 if potential.gibbs_laws else potential.energy(points, points.new_zeros(2)).tolist()
+        found["prior"] = [
+            float(weights.log_prior(point)) - energy for point, energy in zip(points, gaussian, strict=True)
+        ]
+        if target:
+            batch = target.chunks[0] if target.full_batch else [part[:PROBED_ROWS] for part in target.chunks[0]]
+            losses = (call_with(target.module, weights.values(p), lambda: target.module.loss(*batch)) for p in points)
+            found["likelihood"] = [float(loss) for loss in losses]
+    return {part: [value if math.isfinite(value) else None for value in values] for part, values in found.items()}
