@@ -22,6 +22,7 @@ figure: null  # drawn when an experiment's sweep ends
 tuned:
   epochs: 20
   steps: null  # in place of epochs
+  small: false  # under sampler=auto, a run with no length then goes on until 2,000 effective draws
   chains: 1
   momentum: 0.9
   prior_std: 1.0

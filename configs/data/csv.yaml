@@ -4,7 +4,7 @@ data:
   _target_: sgmcmc.Table
   path: ???
   target: ???
-  batch_size: 128
+  batch_size: null  # 128; for a linear model under sampler=auto, all the rows where that is cheap
   holdout: 0.2  # half validates, half tests; 0 uses every row
   task: ${tuned.task}  # regression, classification or auto
   categorical: []  # columns to read as text, exactly as written

@@ -9,5 +9,6 @@ model:
   gradient_noise: 0.0  # its variance
 tuned:
   steps: 10000
+  small: true
   chains: 16
   lr: { sgd: 0.01, sgd_momentum: 0.005 }

@@ -10,5 +10,6 @@ model:
   gradient_noise: 0.0  # its variance
 tuned:
   steps: 10000
+  small: true
   chains: 16
   lr: { sgd: 0.03, sgd_momentum: 0.01 }

@@ -8,6 +8,7 @@ model:
   _target_: sgmcmc.linear_model
 tuned:
   steps: 5000
+  small: true
   chains: 16
   task: classification
   prior_std: 2.5  # on standardised columns

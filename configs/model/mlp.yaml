@@ -8,6 +8,7 @@ model:
   _target_: sgmcmc.mlp
   dropout: ${tuned.dropout}
   hidden: [50]
+  likelihood: null  # normal, student_t, heteroscedastic, poisson or negative_binomial
 tuned:
   steps: 20000
   chains: 4

@@ -1,6 +1,7 @@
 """Running a module with other tensors than its own, which stay untouched."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -45,7 +46,9 @@ def over_samples(module: nn.Module, samples: Tensors, shared: Tensors, function:
     count = len(next(iter(samples.values())))
     if count > 1 and sum(tensor[0].numel() for tensor in samples.values()) <= BATCHED_SIZE:
         try:
-            return torch.vmap(call, randomness="different", chunk_size=max(1, 2**17 // rows))(samples)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")  # It is still faster than a loop.
+                return torch.vmap(call, randomness="different", chunk_size=max(1, 2**17 // rows))(samples)
         except RuntimeError:
             pass  # Not every module can be batched; a real fault shows again below.
     results = [call({name: tensor[index] for name, tensor in samples.items()}) for index in range(count)]

@@ -5,6 +5,8 @@ from functools import partial
 
 from sgmcmc.errors import check_count, check_number
 
+USUAL_ESS, MOST_STEPS = 2000, 80_000  # For a small model whose run is given no length.
+
 _POSITIVE, _NOT_NEGATIVE = partial(check_number, above=0), partial(check_number, least=0)
 _FRACTION = partial(check_number, least=0, below=1)
 

@@ -127,7 +127,10 @@ def test_convolutions_are_compiled_only_where_they_gain(model, steps, chains, ch
     chain = SimpleNamespace(state=SimpleNamespace(position=torch.zeros(chains)), setup=SimpleNamespace(plan=plan))
     assert (
         pays(
-            chain, SimpleNamespace(module=model(None), weights=weights, data=data, order=SimpleNamespace(batch_size=32))
+            chain,
+            SimpleNamespace(
+                module=model(None), weights=weights, full_batch=False, data=data, order=SimpleNamespace(batch_size=32)
+            ),
         )
         == compiled
     )

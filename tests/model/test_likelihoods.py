@@ -116,3 +116,25 @@ def test_what_does_not_fit_a_likelihood_is_refused_by_name(likelihood, targets, 
         sampled(
             BayesianModule(nn.Linear(1, 1), likelihood), torch.ones(40, 1), targets, kernel=SGLD(0.01), batch_size=8
         )
+
+
+def test_a_float64_network_takes_a_named_likelihood_and_predicts_with_no_other():
+    x, model = torch.randn(9, 1), BayesianModule(nn.Linear(1, 1).double(), Normal())
+    posterior = sampled(model, x, x, kernel=SGLD(0.01), steps=9)
+    assert posterior.draws("sigma").dtype == torch.float64
+    with pytest.raises(SettingError, match="not the model that was sampled: its likelihood is StudentT"):
+        posterior.predict(BayesianModule(nn.Linear(1, 1), StudentT()), x)
+
+
+def test_a_distribution_with_no_mean_is_served_from_draws_and_one_with_no_draws_is_named():
+    def shifted(out):
+        return D.TransformedDistribution(D.Normal(out, 0.1), D.AffineTransform(5.0, 1.0))
+
+    x, model = torch.zeros(9), BayesianModule(Named(lambda m, x: m.a + x, a=0.0), shifted)
+    posterior = sampled(model, x, x + 6, kernel=SGLD(0.003), steps=60)
+    assert posterior.as_module(model)(x).tolist() == pytest.approx([1 + 5] * 9, abs=0.05)
+    silent = BayesianModule(
+        model.network, lambda out: type("Censored", (D.Distribution,), {"arg_constraints": {}})(out.shape)
+    )
+    with pytest.raises(SettingError, match=r"give Censored a sample\(\)"):
+        posterior.predict(silent, x)

@@ -144,6 +144,8 @@ def test_a_padding_row_stays_as_it_was_unless_another_layer_trains_it(tied):
     [
         ({"a": Gaussian()}, "No pattern of the prior matches b"),
         ({"*": Gaussian(), "sigma": D.HalfNormal(1)}, "'sigma' matches no parameter"),
+        ({"*": Gaussian(), "a": D.HalfNormal(1)}, "'a' comes after others"),
+        (D.MixtureSameFamily(D.Categorical(torch.ones(2)), D.Uniform(0, torch.tensor([1.0, 3]))), "one support"),
         (D.Poisson(1.0), "Poisson cannot be a prior"),
         (D.Normal(torch.zeros(3), 1), r"has shape \[3\]"),
         (D.Dirichlet(torch.ones(3)), "Dirichlet"),
@@ -168,9 +170,23 @@ def test_a_prior_that_would_be_overlooked_is_refused():
     with pytest.raises(SettingError, match=r"network\.0 has a log_prior"):
         sampled(BayesianModule(nn.Sequential(Narrow(1, 1)), Normal(1.0)), torch.zeros(3, 1), torch.zeros(3), steps=50)
     theirs = Regression(Conjugate())
-    theirs.prior = D.Normal(0, 1)
-    with pytest.raises(SettingError, match="The module has a `prior`"):
-        fit(theirs, Conjugate().loader(), SGLD(0.01), steps=2)
+    for theirs.prior in (D.Normal(0, 1), lambda p: D.Normal(0, 1)):
+        with pytest.raises(SettingError, match="The module has a `prior`"):
+            fit(theirs, Conjugate().loader(), SGLD(0.01), steps=2)
+    both = type("Both", (BayesianModule,), {"log_prior": lambda self: self.network.bias.sum()})
+    with pytest.raises(SettingError, match="two priors"):
+        JointPrior(both(Narrow(1, 1), Normal(1.0)), None)
+    network.prior = Gaussian(0.01)
+    assert "std=0.01" in JointPrior(BayesianModule(network, Normal(1.0)), None).text
+
+
+def test_only_a_start_outside_the_support_or_on_its_edge_is_drawn_afresh():
+    prior = {"a": D.LogNormal(15.0, 2.0), "b": D.Beta(2.0, 2.0), "c": D.Dirichlet(torch.ones(3))}
+    start = {"a": [5e6, 1e-9, 0, -1], "b": [0.3, 0, 1], "c": [[0.2, 0.3, 0.5], [0, 0.5, 0.5], [0.5, 0.5, 0], [1, 1, 1]]}
+    joint = JointPrior(prior_only(prior, **start)[0], None)
+    for (name, found), kept in zip(joint.values(joint.start)[0].items(), [2, 1, 1], strict=True):
+        torch.testing.assert_close(found[:kept], torch.tensor(start[name[-1]])[:kept], rtol=1e-5, atol=0)
+        assert found[kept:].min() > 0.02 and joint.start[name][kept:].abs().max() <= 1
 
 
 @pytest.mark.parametrize("part", ["prior", "likelihood"])

@@ -76,7 +76,7 @@ SHORT_CYCLES = {"kernel": SGLD(0.04), "steps": 2400, "burn_in": 0.3}
         ),
         (regression, {"kernel": Metropolis(3.0)}, "unreliable", "under 2%.*adapted", {"kernel": Metropolis()}),
         (two_modes, {}, "unreliable", "mode of its own.*support", {"prior": D.HalfNormal(1.0)}),
-        (funnel, {"centred": True}, "unreliable", "divergent, above 0.1%.*non-centred", {"centred": False}),
+        (funnel, {"centred": True}, "unreliable", "divergent, above 1%.*non-centred", {"centred": False}),
     ],
     ids=lambda value: value if isinstance(value, str) and " found" not in value else "",
 )
@@ -203,3 +203,13 @@ def test_a_wrong_run_says_so_at_every_door(options, words):
     with warnings.catch_warnings():
         warnings.simplefilter("error", VerdictWarning)
         regression(directory="right").predict(model, PROBLEM.x)
+
+
+@pytest.mark.parametrize(
+    ("log_prob", "mean"),
+    [(D.Gamma(2.0, 1.0).log_prob, 2.0), (lambda theta: 0.0 if 0 < theta < 3 else -float("inf"), 1.5)],
+    ids=["a torch distribution", "a branch"],
+)
+def test_other_ways_of_writing_a_bounded_density(log_prob, mean):
+    draws = sampled(Density(log_prob, [1.0]), steps=300, chains=8).draws("theta")
+    assert draws.min() > 0 and errors_from(draws.mean(1), mean) < 4 < errors_from(draws.mean(1), 0)

@@ -23,13 +23,19 @@ class AdjustedState:
     gradients: list[Tensor] = field(default_factory=list)
     log_scale_sum: Tensor | float = 0.0
     width: float = 1.0
+    starts_near: bool = False  # With a good mass from the start, the short early windows would only add noise.
 
 
 class AdjustedTuner(Adapter):
     """Each chain has its own step until the warm-up ends, so that one which starts on a steep slope can leave it."""
 
     def __init__(self, laplace: Laplace | None, momentum: float | None, mass: str | None) -> None:
-        self.laplace, self.momentum, self.mass, self.state = laplace, momentum, mass, AdjustedState()
+        self.laplace, self.momentum, self.mass, self.state = (
+            laplace,
+            momentum,
+            mass,
+            AdjustedState(starts_near=bool(laplace)),
+        )
 
     def start(self, setup: Setup) -> Changes:
         position, dense = setup.weights.position, self.mass == "dense"
@@ -43,7 +49,7 @@ class AdjustedTuner(Adapter):
     def observe(self, setup: Setup, step: Step) -> Changes:
         assert step.outcome and step.coordinates
         state, warm_up, extra = self.state, setup.plan.warm_up, step.kernel.extra
-        ends = [int(share * warm_up) for share in WINDOWS]
+        ends = [int(share * warm_up) for share in WINDOWS[-2 * state.starts_near :]]
         rise = step.outcome.acceptance - ACCEPTANCE
         if step.number < ends[-2]:  # The acceptance cannot show by how much a step is too small.
             rise = 3 * rise + 1.5 * (step.outcome.energy_error.abs() < 1e-3)
@@ -63,8 +69,10 @@ class AdjustedTuner(Adapter):
         state.points, state.gradients, root = [], [], step.coordinates.root
         turn, state.width = _whitening(points, gradients / setup.temperature, step.coordinates.dense)
         root = root @ turn.to(root) if turn.ndim == 2 else root * turn.to(root)
+        if step.number < ends[-2]:  # A chain that is still falling needs friction, and its path is no width.
+            state.width = min(state.width, 3.0)
         first = _first_scale(setup) * setup.temperature**-0.5
-        extra_now = {"scale": first * (scale / scale.median()).clamp_max(1), "momentum": self._retention(setup, first)}
+        extra_now = {"scale": first * (scale / scale.median()).clamp_max(4), "momentum": self._retention(setup, first)}
         return Changes(root=root, dense=step.coordinates.dense, extra=extra_now)
 
     def _retention(self, setup: Setup, step: float) -> float:
@@ -74,7 +82,7 @@ class AdjustedTuner(Adapter):
 
 
 def _first_scale(setup: Setup) -> float:
-    return 0.5 * setup.weights.size**-0.125
+    return 0.6 * setup.weights.size**-0.125
 
 
 def _whitening(points: Tensor, gradients: Tensor, dense: bool) -> tuple[Tensor, float]:
@@ -96,8 +104,11 @@ def _whitening(points: Tensor, gradients: Tensor, dense: bool) -> tuple[Tensor, 
         return scale, _largest_sd(points)
     of_points, of_gradients = (rows.T @ rows / len(rows) for rows in (points, gradients))
     ridge = torch.diag(of_points.diagonal() + 1e-12)
-    of_points = of_points + 1e-5 * ridge
-    of_gradients = of_gradients + torch.where(slope > 0, 1e-5, 1) * ridge
+    share = (
+        1e-5 + (points.shape[1] / len(points)) ** 2
+    )  # Few points for their dimension leave the mass nearly as it is.
+    of_points = of_points + share * ridge
+    of_gradients = of_gradients + torch.where(slope > 0, share, 1) * ridge
     half = _power(of_gradients, 0.5)
     turn = torch.linalg.solve(half, _power(half @ of_points @ half, 0.25))
     return scale[:, None] * turn, _largest_sd(torch.linalg.solve(turn, points.T).T)

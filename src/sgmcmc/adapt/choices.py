@@ -34,6 +34,6 @@ def usual_chains(size: int, batch_size: int, identifiable: bool) -> int:
     return 4 if size * batch_size > 2**15 and not identifiable else 16
 
 
-def is_full_batch_cheap(rows: int, size: int) -> bool:
+def usual_batch_size(rows: int, size: int) -> int:
     """For a small model. Exact gradients allow steps so much larger that they repay a good deal of work."""
-    return rows * (size + 20) <= 2**23
+    return rows if rows * (size + 20) <= 2**23 else 1024

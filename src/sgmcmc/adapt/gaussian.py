@@ -47,29 +47,42 @@ def fit_laplace(target: ResidentTarget, potential: Potential, temperature: float
     """None unless the chains' starts all lead to one mode, around which U is close to quadratic."""
     energy_of, num_data = partial(exact, target, potential), potential.num_data
     starts = target.weights.position.unique(dim=0)
+    starts = starts[energy_of(starts)[0].argsort()]
     starts = starts[:: math.ceil(len(starts) / (8 if num_data * starts.shape[1] < 1e6 else 2))]
-    modes = torch.cat([_descend(energy_of, start[None], num_data) for start in starts])
-    laplace = _curvature(energy_of, modes[:1], num_data)
-    if laplace is None or torch.linalg.solve(laplace.root, (modes - modes[0]).T).norm(dim=0).max() > 2:
+    unit = torch.eye(starts.shape[1]).to(starts)
+    laplace = _curvature(energy_of, _descend(energy_of, starts[:1], unit, num_data), num_data)
+    if laplace is None:
         return None
+    for start in starts[1:]:  # Along the first mode's axes, a descent is short however the data are scaled.
+        mode = _descend(energy_of, start[None], laplace.root * num_data**0.5, num_data)
+        if not torch.linalg.solve(laplace.root, (mode - laplace.mode)[0]).norm() <= 2:
+            return None
     draws, expected = laplace.draws(16, temperature, numpy_generator(seed, "laplace"))
     energies = energy_of(torch.cat([laplace.mode, draws]))[0]
     return laplace if 0.5 < ((energies[1:] - energies[0]) / expected).median() < 2 else None
 
 
-def _descend(energy_of: _Exact, start: Tensor, num_data: int) -> Tensor:
+def _descend(energy_of: _Exact, start: Tensor, axes: Tensor, num_data: int) -> Tensor:
+    """L-BFGS, begun again where it stops short. Energies above the start's are compressed, for its line search."""
     from scipy import optimize
 
-    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        energy, gradient = energy_of(torch.from_numpy(point).to(start)[None])
-        if not (energy.isfinite() and gradient.isfinite().all()):
-            return 1e30, np.zeros_like(point)
-        return energy.item() / num_data, gradient[0].double().cpu().numpy() / num_data
+    def at(point: np.ndarray) -> Tensor:
+        return start + axes @ torch.from_numpy(point).to(start)
 
-    found = optimize.minimize(
-        objective, start[0].double().cpu().numpy(), jac=True, method="L-BFGS-B", options={"maxiter": 300, "ftol": 1e-12}
-    )
-    return torch.from_numpy(found.x).to(start)[None]
+    def objective(point: np.ndarray, level: float) -> tuple[float, np.ndarray]:
+        energy, gradient = energy_of(at(point))
+        if not (energy.isfinite() and gradient.isfinite().all()):
+            return 1e3, np.zeros_like(point)
+        rise, slope = (energy.item() - level) / num_data, (gradient[0] @ axes).double().cpu().numpy() / num_data
+        return (rise, slope) if rise <= 0 else (math.log1p(rise), slope / (1 + rise))
+
+    for _ in range(5):
+        level, options = energy_of(start)[0].item(), {"maxiter": 300, "ftol": 1e-12}
+        found = optimize.minimize(objective, np.zeros(len(axes)), (level,), "L-BFGS-B", jac=True, options=options)
+        start = at(found.x)
+        if np.abs(found.jac).max() < 1e-3 or found.fun > -1e-6:
+            break
+    return start
 
 
 def _curvature(energy_of: _Exact, mode: Tensor, num_data: int) -> Laplace | None:

@@ -17,7 +17,7 @@ from sgmcmc.cli import trust as trusting
 from sgmcmc.cli.instantiating import call, is_foreign
 from sgmcmc.cli.messages import unknown_key
 from sgmcmc.errors import DataError, SettingError, StoreError, check_count, check_number, check_unchanged
-from sgmcmc.limits import check_given, check_limits
+from sgmcmc.limits import MOST_STEPS, USUAL_ESS, check_given, check_limits
 from sgmcmc.runs import files, parts
 
 Config = dict[str, Any]
@@ -29,6 +29,7 @@ FREE_IN_SWEEP = (
     "figure",
     "trainer.*",
     "sampler.samples",
+    "sampler.until_ess",
     "sampler.checkpoint_seconds",
     "sampler.verbose",
     "schema*",
@@ -49,7 +50,9 @@ def resolved(composed: DictConfig, hydra_config: Any) -> Config:
         composed.tuned.chains = 1
     config: Any = parts.with_names(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     tuned, trainer = config.pop("tuned"), config["trainer"]
-    if all(trainer[length] is None for length in LENGTHS):
+    if all(trainer[length] is None for length in LENGTHS) and tuned["small"] and is_left_to_auto(config):
+        trainer["max_steps"], config["sampler"]["until_ess"] = MOST_STEPS, config["sampler"]["until_ess"] or USUAL_ESS
+    elif all(trainer[length] is None for length in LENGTHS):
         trainer |= {"max_steps": tuned["steps"]} if tuned["steps"] else {"max_epochs": tuned["epochs"]}
     del config["swept"]
     check_number("lr_factor", factor := config.pop("lr_factor"), above=0)
@@ -71,6 +74,14 @@ def resolved(composed: DictConfig, hydra_config: Any) -> Config:
         config["data"]["collinear"] = "drop" if flat else "keep"
     config["data_dir"] = str(Path(str(config["data_dir"])).expanduser().absolute())
     return config
+
+
+def is_left_to_auto(config: Config) -> bool:
+    """Whether nothing that was typed is meant for a particular length or batch size."""
+    sampler, kernel = config["sampler"], config["sampler"].get("kernel") or {}
+    given = kernel.get("lr") or any(sampler.get(name) for name in ("schedule", "samples", "control_variates"))
+    fixed = config["trainer"]["max_epochs"] or _steps_through_lightning(config["trainer"])
+    return kernel.get(parts.TARGET) == "sgmcmc.Auto" and not (given or fixed)
 
 
 def on_several_devices(trainer: Any) -> bool:
@@ -133,6 +144,7 @@ def overridden(stored: Config, arguments: list[str]) -> Config:
     overrides = OverridesParser.create().parse_overrides(arguments)
     if any(override.key_or_group in [f"trainer.{length}" for length in LENGTHS] for override in overrides):
         config["trainer"] |= dict.fromkeys(LENGTHS)
+        config["sampler"]["until_ess"] = None  # The new length is meant, unless this is typed too.
     for override in overrides:
         if override.is_sweep_override():
             raise SettingError(f"A resumed run cannot be swept over {override.key_or_group}: start a new sweep.")

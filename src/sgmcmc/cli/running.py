@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from pytorch_lightning import seed_everything
 
+from sgmcmc.adapt.choices import usual_batch_size
 from sgmcmc.cli import config as configs
 from sgmcmc.cli import ranks
 from sgmcmc.cli.building import build_data, build_model, load_weights
 from sgmcmc.cli.instantiating import call
 from sgmcmc.cli.trainers import build_trainer, ranks_to_start
+from sgmcmc.data.table import Table
 from sgmcmc.errors import StoreError
 from sgmcmc.flavours import Callback, quiet_lightning
+from sgmcmc.model.layers import has_hidden_units
 from sgmcmc.runs import files
 
 
@@ -35,6 +38,8 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
     if stored:
         configs.refuse_other_data(directory, stored, config)
     module, prior = build_model(config)
+    if (config.get("data") or {}).get("batch_size", 0) is None and isinstance(data, Table):
+        data.batch_size = config["data"]["batch_size"] = _batch_size(config, module, data)
     trained = config["init_from"] and not checkpoint.exists()
     missing = load_weights(module, config["init_from"]) if trained else []
     if checkpoint.exists():
@@ -60,6 +65,14 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
         cleanup.callback(_leave_process_group)
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
     return files.read_json(directory / files.SUMMARY) if trainer.is_global_zero else {}
+
+
+def _batch_size(config: configs.Config, module: Any, table: Table) -> int:
+    """Named samplers' step sizes suit the table's usual one. The choice is stored, so a resumed run keeps it."""
+    size = sum(parameter.numel() for parameter in module.parameters())
+    if configs.is_left_to_auto(config) and not has_hidden_units(module):
+        return usual_batch_size(len(table.splits["train"]), size)
+    return table.batch_size
 
 
 @dataclass(eq=False)

@@ -108,6 +108,8 @@ def _start_or_continue(config: configs.Config, directory: Path, in_sweep: bool) 
     stored, summary = files.read_config(directory), sweeps.summary_of(directory)
     # Release 0.1 had no such settings. Its runs go on by their stored schema, whatever these now say.
     newer = [f"data.{key}" for key in ("missing", "collinear") if key not in (stored.get("data") or {})]
+    if (config.get("data") or {}).get("batch_size", 0) is None:  # It was not typed, so the run keeps its own.
+        config["data"]["batch_size"] = (stored.get("data") or {}).get("batch_size")
     try:
         configs.refuse_changes(stored, config, (*configs.FREE_IN_SWEEP, *newer))
         if summary["status"] == "complete" and configs.same_length(stored, config):

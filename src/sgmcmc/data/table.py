@@ -27,7 +27,7 @@ class Table(TensorData):
         self,
         path: str,
         target: str,
-        batch_size: int = 128,
+        batch_size: int | None = None,
         holdout: float = 0.2,
         task: str = "auto",
         categorical: Sequence[str] = (),
@@ -40,7 +40,7 @@ class Table(TensorData):
         day_first: bool | None = None,
         schema: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(batch_size)
+        super().__init__(128 if batch_size is None else batch_size)
         check_limits(holdout=holdout)
         check_choice("task", task, ["auto", "regression", "classification"])
         check_choice("missing", missing, ["drop", "fill", "refuse"])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from sgmcmc.adapt.choices import is_full_batch_cheap
+from sgmcmc.adapt.choices import usual_batch_size
 from sgmcmc.engine.listeners import Adapter
 from sgmcmc.engine.schedules import Schedule
 from sgmcmc.errors import SettingError, VerdictWarning, check_count
@@ -18,14 +18,14 @@ from sgmcmc.flavours import overrides, package_of, quiet_lightning
 from sgmcmc.functional import moved_to
 from sgmcmc.kernels import SGD, Auto, CorrectedKernel, Kernel
 from sgmcmc.lightning.callback import Sampler
+from sgmcmc.limits import MOST_STEPS, USUAL_ESS
 from sgmcmc.model.density import Density
 from sgmcmc.model.distribution_priors import PriorLike
 from sgmcmc.model.layers import MOST_JUDGED, has_hidden_units
 from sgmcmc.model.likelihoods import LikelihoodLike
 from sgmcmc.posterior.posterior import Posterior
 
-USUAL_ESS, MOST_STEPS = 2000, 80_000  # For a small model.
-USUAL_EPOCHS, LEAST_STEPS = 40, 5000  # For any other.
+USUAL_EPOCHS, LEAST_STEPS = 40, 5000  # For a network.
 USUAL_BATCH = 128
 
 
@@ -77,7 +77,7 @@ def sample(
         y: The targets.
         steps: The run's length, or with `until_ess` the most that it may take.
         epochs: The same, in passes over the data.
-        batch_size: By default all the rows where that is cheap, and else 128.
+        batch_size: By default 128; for a small model, all the rows where that is cheap, and else 1,024.
         validation: A pair (x, y) or a DataLoader, on which a network is scored and its convergence judged.
         keywords: Those of `Sampler`.
     """
@@ -135,8 +135,9 @@ def _loader(model: nn.Module, x: Any, y: Any, batch_size: int | None, size: int 
     inputs, targets = moved_to(model, _tensor("x", x)), _tensor("y", y)
     if len(inputs) != len(targets) or not len(targets):
         raise SettingError(f"x has {len(inputs):,} rows and y has {len(targets):,}: they need one for each datum.")
-    whole = size is not None and is_full_batch_cheap(len(targets), max(size, inputs[0].numel()))
-    return DataLoader(TensorDataset(inputs, targets), batch_size or (len(targets) if whole else USUAL_BATCH), shuffle)
+    usual = USUAL_BATCH if size is None else usual_batch_size(len(targets), max(size, inputs[0].numel()))
+    batch_size = batch_size or usual  # One batch keeps its order, for a model with a parameter for each row.
+    return DataLoader(TensorDataset(inputs, targets), batch_size, shuffle and batch_size < len(targets))
 
 
 def _tensor(name: str, given: Any) -> Tensor:

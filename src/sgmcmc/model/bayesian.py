@@ -35,6 +35,8 @@ class BayesianModule(LightningModule):
         self.network = network
         self.likelihood: Likelihood = as_likelihood(likelihood)
         self.prior = prior
+        if any(parameter.dtype == torch.float64 for parameter in network.parameters()):
+            self.likelihood.double()
 
     def forward(self, inputs: Any) -> Any:
         return self.network(inputs)

@@ -1,5 +1,6 @@
 """A log-density as a model with a single datum, so that N = 1 and `lr` is η."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -64,7 +65,14 @@ class _Point(nn.Module):
         self.theta.data.uniform_(-self.spread, self.spread).add_(self.start.to(self.theta))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        energy = -self.log_prob(self.theta).sum()
+        try:
+            value = self.log_prob(self.theta)
+        except ValueError as error:
+            if "within the support" not in str(error):
+                raise
+            value = -math.inf  # A torch distribution's way of saying so.
+        # A constant, such as −∞, must have a gradient too.
+        energy = -(value.sum() if torch.is_tensor(value) else value) + 0 * self.theta.sum()
         if self.training and self.noise:
             kick = torch.randn_like(self.theta) * self.noise**0.5
             energy = energy + (kick * (self.theta - self.theta.detach())).sum()

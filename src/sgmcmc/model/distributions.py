@@ -67,6 +67,14 @@ def arguments(distribution: Distribution) -> dict[str, Tensor]:
     return {name: value for name, value in found.items() if torch.is_tensor(value)}
 
 
+def drawn(distribution: Distribution, shape: tuple[int, ...] = ()) -> Tensor:
+    try:
+        return distribution.sample(shape)
+    except NotImplementedError:
+        name = type(distribution).__name__
+        raise SettingError(f"Predictions need draws from the likelihood: give {name} a sample() method.") from None
+
+
 def elementwise(distribution: Distribution) -> Distribution:
     """What is inside any `Independent`."""
     return elementwise(distribution.base_dist) if isinstance(distribution, distributions.Independent) else distribution
@@ -84,6 +92,8 @@ def bijection_onto(distribution: Distribution) -> Transform | None:
     if isinstance(core, distributions.VonMises):  # Its density repeats along the whole line.
         return biject_to(constraints.interval(core.loc - math.pi, core.loc + math.pi))
     support = _innermost(core.support) if _states(core, "support") else constraints.real
+    if isinstance(core, distributions.MixtureSameFamily):
+        support = _covering(support, core)
     if support is constraints.positive_definite:
         return _PositiveDefinite()
     try:
@@ -93,6 +103,18 @@ def bijection_onto(distribution: Distribution) -> Transform | None:
             f"{type(core).__name__} cannot be a prior: gradients cannot move a parameter within {support}. "
             "Sum a discrete parameter out of the model."
         ) from None
+
+
+def _covering(support: Any, mixture: distributions.MixtureSameFamily) -> Any:
+    """The components' support. Bounds that differ from one to the next would leave gaps or jumps in the density."""
+    bounds = {name: torch.as_tensor(bound) for name, bound in vars(support).items() if name.endswith("_bound")}
+    if any(bound.ndim and (bound != bound.flatten()[0]).any() for bound in bounds.values()):
+        raise SettingError(f"{type(mixture).__name__} can be a prior only if its components have one support.")
+    return (
+        type(support)(**{name: bound.flatten()[0] for name, bound in bounds.items()})
+        if any(b.ndim for b in bounds.values())
+        else support
+    )
 
 
 def _innermost(support: Any) -> Any:

@@ -14,7 +14,7 @@ from sgmcmc.model.distributions import unvalidated
 from sgmcmc.model.prior_choice import Group, choose_prior, grouped, own_terms
 from sgmcmc.model.priors import Prior
 
-EDGE = 15  # A free number beyond this stands for a value that float32 cannot tell from its support's boundary.
+EDGE = 15  # In a simplex or a matrix, a free number beyond this stands for a value on the boundary.
 
 
 class JointPrior:
@@ -148,13 +148,26 @@ class _Inversion(_Walk):
             prior = self.prior_of(self.joint._group_of[name])
             raise SettingError(f"The prior {prior} does not fit {name}, of shape {list(value.shape)}.") from error
         if self.mending:
-            again = bijection(free).to(value)
-            if not ((free.abs() < EDGE).all() and again.shape == value.shape and again.allclose(value, atol=1e-5)):
-                seeded = torch.Generator().manual_seed(list(self.given).index(name))
-                free = (2 * torch.rand(free.shape, generator=seeded) - 1).to(free)
-                value = bijection(free).to(value)
+            free = _mended(free, value, bijection, seed=list(self.given).index(name))
+            value = bijection(free).to(value)
         self.free[name] = free
         return value
+
+
+def _mended(free: Tensor, value: Tensor, bijection: Transform, seed: int) -> Tensor:
+    """With fresh numbers for each value, or vector, that lies outside the support or so near its edge that it sticks."""
+    again, nudged = bijection(free).to(value), bijection(free + 0.1).to(value)
+    if again.shape != value.shape:
+        raise SettingError(f"A prior's values have shape {list(again.shape)}, and its parameter {list(value.shape)}.")
+    tiny = torch.finfo(value.dtype).tiny * 1e3
+    fine = again.isclose(value, rtol=1e-4, atol=1e-6 * (bijection.codomain.event_dim > 0))
+    moves = (nudged - again).abs() > tiny
+    for _ in range(bijection.codomain.event_dim):
+        fine, moves = fine.all(-1), moves.any(-1)
+    kept = (fine & moves).view(*fine.shape, *[1] * (free.ndim - fine.ndim))
+    kept = kept & ((free.abs() < EDGE).all(-1, keepdim=True) if free.ndim > fine.ndim else free.isfinite())
+    fresh = 2 * torch.rand(free.shape, generator=torch.Generator().manual_seed(seed)) - 1
+    return torch.where(kept, free, fresh.to(free))
 
 
 def _padding_rows(module: nn.Module) -> dict[str, tuple[int, Tensor]]:

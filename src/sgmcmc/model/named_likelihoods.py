@@ -48,13 +48,13 @@ class Categorical(_Named):
             )
         logits = output.unsqueeze(1) if output.ndim == 1 else output.movedim(self.dim or 1, -1)
         logits = logits if logits.dtype == torch.float64 else logits.float()
-        return _Classes(functional.pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits)
+        return _OneLogit(logits.squeeze(-1)) if logits.shape[-1] == 1 else _Classes(logits)
 
     def check(self, output: Tensor, target: Tensor) -> None:
         distribution: Any = self.distribution(output)
         if target.numel() != math.prod(distribution.batch_shape) and target.shape == output.shape:
             raise SettingError("Categorical takes class numbers, not one-hot or soft labels: pass labels.argmax(1).")
-        labels, classes = aligned(distribution, target), distribution.logits.shape[-1]
+        labels, classes = aligned(distribution, target), distribution.param_shape[-1]
         wrong = (labels != IGNORED) & ((labels % 1 != 0) | (labels < 0) | (labels >= classes))
         if wrong.any():
             raise SettingError(
@@ -74,6 +74,26 @@ class _Classes(distributions.Categorical):
     def log_prob(self, value: Tensor) -> Tensor:
         rows = self.logits.reshape(-1, self._num_events)
         return -functional.nll_loss(rows, value.long().flatten(), reduction="none").view(value.shape)
+
+
+class _OneLogit(distributions.Categorical):
+    """Class 1 against class 0. An axis of two classes would be slow to sum over, so the density does without it."""
+
+    def __init__(self, logit: Tensor) -> None:
+        self._logit, self._num_events = logit, 2
+        Distribution.__init__(self, logit.shape, validate_args=False)
+
+    @property
+    def logits(self) -> Tensor:  # type: ignore[override]
+        return functional.logsigmoid(torch.stack([-self._logit, self._logit], -1))
+
+    @property
+    def _param(self) -> Tensor:  # type: ignore[override]
+        return self.logits
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        sign, counted = 1 - 2 * value.to(self._logit.dtype), (value != IGNORED).to(self._logit.dtype)
+        return functional.softplus(self._logit * sign) * -counted
 
 
 class Bernoulli(_Named):

@@ -40,16 +40,25 @@ def own_terms(module: nn.Module) -> list[Any]:
 def log_prior_methods(module: nn.Module) -> list[Any]:
     """The module's, or else its network's."""
     owners = [module, module.network] if isinstance(module, BayesianModule) else [module]
-    return [method for owner in owners if callable(method := getattr(owner, "log_prior", None))][:1]
+    methods = [method for owner in owners if callable(method := getattr(owner, "log_prior", None))]
+    if methods[1:] and not _calls(methods[0], methods[1]):
+        raise SettingError("There are two priors, the module's log_prior() and its network's: remove one.")
+    return methods[:1]
+
+
+def _calls(outer: Any, inner: Any) -> bool:
+    return inner.__name__ in getattr(getattr(outer, "__code__", None), "co_names", ())
 
 
 def choose_prior(module: nn.Module, given: PriorLike | None) -> tuple[dict[str, Prior], str]:
     """The priors by pattern, and the plan's words for them."""
     own, methods = getattr(module, "prior", None), log_prior_methods(module)
     meant = isinstance(module, BayesianModule) or isinstance(own, Prior)  # Elsewhere it may be a latent variable's.
+    of_network = getattr(module.network, "prior", None) if isinstance(module, BayesianModule) else None
     sources = {
         "Sampler(prior=)": given,
         "the module's prior": own if meant else None,
+        "the network's prior": of_network if isinstance(of_network, Prior) else None,
         "the module's log_prior()": Flat() if methods else None,
     }
     found: dict[str, Any] = {source: prior for source, prior in sources.items() if prior is not None}
@@ -61,19 +70,21 @@ def choose_prior(module: nn.Module, given: PriorLike | None) -> tuple[dict[str, 
                 raise SettingError("log_prior() must return a tensor computed from the parameters, with its gradient.")
         return by_pattern(Flat()), "the module's log_prior()"
     if not found:
-        _refuse_unused_priors(module, own)
+        _refuse_unused_priors(module)
     chosen = next(iter(found.values()), Gaussian())
     patterns = by_pattern(chosen)
     text = "; ".join(f"{pattern}: {prior}" for pattern, prior in patterns.items())
     return patterns, text.removeprefix("*: ") if len(patterns) == 1 else text
 
 
-def _refuse_unused_priors(module: nn.Module, own: Any) -> None:
+def _refuse_unused_priors(module: nn.Module) -> None:
     """The default must not stand in for something that looks like the user's prior."""
     cure = "If it is something else, name the prior, as in Sampler(prior=Gaussian(1.0))."
-    if isinstance(own, Distribution | Mapping):
-        raise SettingError(f"The module has a `prior`. If it is the parameters', pass it as Sampler(prior=). {cure}")
     for name, part in module.named_modules():
+        own = getattr(part, "prior", None)
+        if isinstance(own, Prior | Distribution | Mapping) or (callable(own) and not isinstance(own, nn.Module)):
+            owner = name or "The module"
+            raise SettingError(f"{owner} has a `prior`. If it is the parameters', pass it as Sampler(prior=). {cure}")
         if callable(getattr(part, "log_prior", None)) and part is not getattr(module, "likelihood", None):
             raise SettingError(f"{name} has a log_prior(). To use it, call it from the module's log_prior(). {cure}")
 
@@ -89,6 +100,10 @@ def grouped(module: nn.Module, patterns: dict[str, Prior], values: Tensors) -> l
         claims.append((Flat(), own))
     for pattern, prior in patterns.items():
         claims.append((prior, {first for name, first in named if matches(name, pattern)}))
+        if claims[-1][1] and pattern != "*" and claims[-1][1] <= set().union(*(names for _, names in claims[:-1])):
+            raise SettingError(
+                f"The prior's pattern {pattern!r} comes after others that take all its tensors: put it first."
+            )
         if not claims[-1][1] and pattern != "*":
             known = ", ".join(name.removeprefix("network.") for name, _ in named[:12])
             raise SettingError(

@@ -1,5 +1,6 @@
 """Running a module under each stored sample."""
 
+import re
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
@@ -55,12 +56,15 @@ def renaming(run: Reader, module: nn.Module) -> Callable[[Tensors], Tensors]:
     )
 
 
-def needed_likelihood(module: nn.Module, given: LikelihoodLike | None) -> Likelihood:
+def needed_likelihood(run: Reader, module: nn.Module, given: LikelihoodLike | None) -> Likelihood:
     if (chosen := likelihood_of(module, given)) is None:
         raise SettingError(
             "A run stores no code, so predicting needs the likelihood: pass the BayesianModule that was sampled, or "
             "likelihood= such as Categorical(), Normal(sigma) or your function."
         )
+    sampled = run.manifest["target"].get("likelihood")
+    if sampled and re.sub(r"dim=-?\d", "", repr(chosen)) != re.sub(r"dim=-?\d", "", sampled):
+        raise SettingError(f"This is not the model that was sampled: its likelihood is {chosen}, and was {sampled}.")
     return chosen
 
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 
 from sgmcmc.errors import SettingError, StoreError, VerdictWarning, check_count
 from sgmcmc.functional import evaluating
-from sgmcmc.model.distributions import unvalidated
+from sgmcmc.model.distributions import drawn, unvalidated
 from sgmcmc.model.likelihoods import LikelihoodLike
 from sgmcmc.posterior import applying, pooling
 from sgmcmc.posterior.metrics import Mixture, score_output, scores
@@ -150,7 +150,7 @@ class Posterior:
         }
         own, stored = module.state_dict(), rename({n: t for n, t in groups[0][0].items() if n not in samples})
         fixed = {name: tensor for name, tensor in stored.items() if not torch.equal(tensor, own[name])}
-        chosen = applying.needed_likelihood(module, likelihood)
+        chosen = applying.needed_likelihood(self.runs[0], module, likelihood)
         return PosteriorModule(module, chosen, rename(samples), fixed, self.verdict)
 
     def outputs(self, module: nn.Module, inputs: Any) -> Any:
@@ -163,11 +163,11 @@ class Posterior:
     ) -> Tensor:
         """One new target for each input under each sample: [chain, draw, *target shape]."""
         self._warn()
-        chosen = applying.needed_likelihood(module, likelihood)
+        chosen = applying.needed_likelihood(self.runs[0], module, likelihood)
         return self._for_each_draw(
             module,
             applying.input_batches(module, inputs),
-            lambda batch: applying.predictive(module, chosen, batch).sample(),
+            lambda batch: drawn(applying.predictive(module, chosen, batch)),
             seed,
         )
 
@@ -190,7 +190,10 @@ class Posterior:
             A `ClassPrediction` if the likelihood is categorical or Bernoulli, and else a `NumberPrediction`.
         """
         self._warn()
-        chosen, batches = applying.needed_likelihood(module, likelihood), applying.input_batches(module, inputs)
+        chosen, batches = (
+            applying.needed_likelihood(self.runs[0], module, likelihood),
+            applying.input_batches(module, inputs),
+        )
         samples = self.num_chains * self.num_draws
         self._check_not_empty()
         applying.renaming(self.runs[0], module)
@@ -223,7 +226,10 @@ class Posterior:
         `data` is a loader of (input, target) batches, or one such pair.
         """
         self._warn()
-        chosen, batches = applying.needed_likelihood(module, likelihood), applying.scored_batches(module, data)
+        chosen, batches = (
+            applying.needed_likelihood(self.runs[0], module, likelihood),
+            applying.scored_batches(module, data),
+        )
         mixtures, samples = [Mixture() for _ in batches], self.num_chains * self.num_draws
         with evaluating(module):
             for inputs, targets in batches:
@@ -247,12 +253,15 @@ class Posterior:
         # A slash would be read as a path in the tree.
         groups = {"posterior": {n.replace("/", ":"): self.draws(n).numpy() for n in self.names + self.quantities}}
         if module is not None:
-            chosen, batches = applying.needed_likelihood(module, likelihood), applying.scored_batches(module, data)
+            chosen, batches = (
+                applying.needed_likelihood(self.runs[0], module, likelihood),
+                applying.scored_batches(module, data),
+            )
             targets = torch.cat([targets for _, targets in batches]).cpu()
             nll = self._for_each_draw(module, batches, lambda b: chosen.nll(module(b[0]), b[1]))
-            drawn = self._for_each_draw(module, batches, lambda b: applying.predictive(module, chosen, b[0]).sample())
+            new = self._for_each_draw(module, batches, lambda b: drawn(applying.predictive(module, chosen, b[0])))
             groups["log_likelihood"], groups["observed_data"] = {"y": -nll.cpu().numpy()}, {"y": targets.numpy()}
-            groups["posterior_predictive"] = {"y": drawn.cpu().reshape(*drawn.shape[:2], *targets.shape).numpy()}
+            groups["posterior_predictive"] = {"y": new.cpu().reshape(*new.shape[:2], *targets.shape).numpy()}
         return from_dict(groups)
 
     def evaluate(

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from sgmcmc.errors import check_number
 from sgmcmc.functional import Tensors
-from sgmcmc.model.distributions import elementwise
+from sgmcmc.model.distributions import drawn, elementwise
 from sgmcmc.posterior.metrics import Mixture, class_probabilities
 
 GRID = torch.linspace(-9, 9, 129, dtype=torch.float64).sinh()  # In sds: fine at the centre, and very wide.
@@ -165,7 +165,7 @@ class DrawnAverage(NumberAverage):
         self._draws: list[Tensor] = []
 
     def summarise(self, distribution: Distribution) -> Tensors:
-        draws = distribution.sample((self._each,))
+        draws = drawn(distribution, (self._each,))
         with suppress(NotImplementedError):
             return super().summarise(distribution) | {"draws": draws.movedim(0, 1)}
         variance, mean = torch.var_mean(draws.double(), 0)

@@ -2,17 +2,20 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical
 
 from sgmcmc.flavours import LightningModule
 from sgmcmc.functional import Tensors, call_with, evaluating, moved_to, over_samples
-from sgmcmc.model.distributions import elementwise, unvalidated
+from sgmcmc.model.distributions import drawn, elementwise, unvalidated
 from sgmcmc.model.likelihoods import FromFunction, Likelihood
 from sgmcmc.posterior.metrics import Mixture, class_probabilities, score_samples, scores
+from sgmcmc.posterior.predictions import DRAWS
 
 
 class PosteriorModule(LightningModule):
@@ -32,16 +35,21 @@ class PosteriorModule(LightningModule):
         self._tested: list[tuple[Mixture, Tensor]] = []
 
     def forward(self, inputs: Tensor) -> Tensor:
+        count = len(self.get_buffer("samples_0"))
+
         def summary() -> Tensors:
             output = self.module(inputs)
             with unvalidated():
                 distribution = self.likelihood.distribution(output)
                 if not isinstance(elementwise(distribution), Categorical | Bernoulli):
-                    return {"mean": distribution.mean}
+                    with suppress(NotImplementedError):
+                        return {"mean": distribution.mean}
+                    return {"mean": drawn(distribution, (-(-DRAWS // count),)).mean(0)}
                 kind = "labels" if isinstance(elementwise(distribution), Bernoulli) else "classes"
                 return {kind: class_probabilities(distribution)}  # type: ignore[dict-item]
 
         with evaluating(self.module):
+            torch.default_generator.manual_seed(0)  # For a mean that comes from draws.
             inputs = moved_to(self.module, inputs)
             each = over_samples(self.module, self._held("samples"), self._held("fixed"), summary, len(inputs))
         ((kind, mean),) = ((kind, values.mean(0)) for kind, values in each.items())

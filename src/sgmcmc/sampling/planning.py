@@ -14,25 +14,36 @@ from sgmcmc.sampling.settings import Settings
 
 DISK = 2 * 10**9  # Bytes that the usual number of samples may take.
 FIRST_STEPS = 2500  # With `until_ess`: the steps before the first look, of which the warm-up is a part.
+QUICK_STEPS = 750
 MOST_NUMBERS = 10**8  # That `until_ess` may come to keep, since it reads them all at each look.
 
 
-def first_horizon(settings: Settings, workload: Workload) -> int:
+def first_horizon(settings: Settings, workload: Workload, quick: bool) -> int:
+    """`quick` says that the chains start in a nearly Gaussian posterior, with its mass and exact gradients."""
     if not settings.until_ess:
         return workload.steps
+    if quick:
+        return min(workload.steps, QUICK_STEPS)
     first = FIRST_STEPS // (4 if isinstance(settings.kernel, CorrectedKernel) else 1)
     return min(workload.steps, max(first, workload.steps // 32))
 
 
 def make_plan(
-    settings: Settings, workload: Workload, weights: Weights, identifiable: bool, gibbs: bool, saved: dict[str, Any]
+    settings: Settings,
+    workload: Workload,
+    steps: int,
+    weights: Weights,
+    identifiable: bool,
+    gibbs: bool,
+    saved: dict[str, Any],
 ) -> Plan:
-    steps, schedule = first_horizon(settings, workload), settings.schedule or Constant()
+    """`steps` is the horizon of a new run."""
+    schedule = settings.schedule or Constant()
     if isinstance(schedule, Cyclical) and schedule.noise_throughout is None:
         schedule = replace(schedule, noise_throughout=gibbs)
     if saved:
         plan = Plan(schedule, **saved["plan"])
-        if settings.kernel.approximation and steps != plan.steps:
+        if settings.kernel.approximation and workload.steps != plan.steps:
             raise SettingError(f"{type(settings.kernel).__name__} draws only at its end, so its length is fixed.")
         return (
             plan

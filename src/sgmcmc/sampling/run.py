@@ -62,11 +62,12 @@ class Run:
         self._read_model(data, saved)
         potential = Potential(self.weights, workload.num_data)
         self._gibbs = bool(potential.gibbs_laws or (self.likelihood and self.likelihood.gibbs))
-        self._steady = bool(self.target and inspect_model(self.target)) and not (self._gibbs or self.chance)
+        self.is_steady = bool(self.target and inspect_model(self.target)) and not (self._gibbs or self.chance)
         laplace = None if saved else self._scatter(potential)
         self.tuning = saved["tuning"] if saved else self._choose_tuning(laplace)
-        self._complete_settings(saved)
-        self.plan = make_plan(self.settings, workload, self.weights, self.identifiable, self._gibbs, saved)
+        horizon = first_horizon(settings, workload, quick=bool(laplace) and self.tuning == "adjusted")
+        self._complete_settings(saved, saved["plan"]["segments"][0][0] if saved else horizon)
+        self.plan = make_plan(self.settings, workload, horizon, self.weights, self.identifiable, self._gibbs, saved)
         kernel = AdjustedLangevin() if self.tuning == "adjusted" else settings.kernel
         setup = Setup(kernel, self.plan, self.weights, potential, self.target, settings.temperature, seed)
         collector = kernel.collector(setup, settings.burn_in) if isinstance(kernel, Baseline) else None
@@ -75,7 +76,7 @@ class Run:
         refuse_unsuitable(self.settings, setup, self.chance, bool(adapters) and not collector)
         every = max(log_every, self.plan.horizon // 500)
         self.chain = Chain(setup, adapters, collector, workload.steps_per_epoch, every, centred=self.identifiable)
-        watched = self.identifiable and settings.temperature and not (self._steady or self.is_exact or collector)
+        watched = self.identifiable and settings.temperature and not (self.is_steady or self.is_exact or collector)
         self.moments = RunningMoments(self.plan, self.weights.size) if watched else None
         self.chain.observers += [self.moments] if self.moments else []
         if saved:
@@ -133,7 +134,7 @@ class Run:
 
     @cached_property
     def log_density(self) -> dict[str, list[float | None]]:
-        return log_densities(self.weights, self.chain.setup.potential, self.target if self._steady else None)
+        return log_densities(self.weights, self.chain.setup.potential, self.target if self.is_steady else None)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -182,7 +183,7 @@ class Run:
         if len(starts) > 1 and not (trained if settings.same_start is None else settings.same_start):
             plain = starts if frozen else start.reinitialised(weights, self.seed)
             starts = start.scattered(plain, weights, self.seed, self.identifiable)
-        if target and self.identifiable and self._steady:
+        if target and self.identifiable and self.is_steady:
             with target.uncounted():
                 starts = start.within_support(starts, target, potential, self.seed)
         if target and self.identifiable and not (self.automatic or torch.equal(starts, plain)):
@@ -191,7 +192,7 @@ class Run:
         weights.position.copy_(starts)
         self.starts = [checksum(row) for row in starts[:16]]
         dense = settings.mass is None or (isinstance(settings.mass, str) and settings.mass == "dense")
-        if not (self.automatic and self._small and self._steady and target and dense):
+        if not (self.automatic and self._small and self.is_steady and target and dense):
             return None
         return fit_laplace(target, potential, settings.temperature, self.seed)
 
@@ -201,14 +202,13 @@ class Run:
             return None
         left_open = not (settings.kernel.lr or settings.schedule or settings.control_variates)
         learned = settings.mass is None or (isinstance(settings.mass, str) and settings.mass != "tensor")
-        if self.identifiable and self._steady and self.target and self.target.full_batch and left_open and learned:
+        if self.identifiable and self.is_steady and self.target and self.target.full_batch and left_open and learned:
             return "adjusted"
         return "gaussian" if laplace else "online"
 
-    def _complete_settings(self, saved: dict[str, Any]) -> None:
+    def _complete_settings(self, saved: dict[str, Any], horizon: int) -> None:
         self._style = choices.style_of(self.module, self._small, bool(self.target), self._gibbs)
         if self.automatic:
-            horizon = saved["plan"]["segments"][0][0] if saved else first_horizon(self.settings, self.workload)
             cycles = saved["method"]["schedule"] == "Cyclical" if saved else self._style.cycles
             dense = self.tuning != "online" and self._small
             self.settings = completed(self.settings, dense, cycles and self.tuning == "online", horizon)

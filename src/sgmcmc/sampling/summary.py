@@ -16,10 +16,12 @@ from sgmcmc.sampling.spread import BLOCKS, Moments, Spread
 DISPERSION_WORK = 2e10  # Draws × data × parameters that the exact gradients may cost.
 DISPERSION_PASS, DISPERSION_ALARM = 1.15, 1.2
 HEAT_PASS, HEAT_ALARM = 1.3, 1.5
-DIVERGENT_ALARM = 0.001
+DIVERGENT_DOUBT, DIVERGENT_ALARM = 0.001, 0.01
 LEAST_ACCEPTANCE = 0.02
 MANY = 20_000  # With fewer parameters, a network's configurational temperature is too noisy to judge.
 FEW_READINGS = 50  # And from fewer readings, too noisy to report.
+_COOLER = "lower lr or raise the batch size"
+_SMOOTHER = "write a hierarchy in its non-centred form, and give a bounded parameter a prior with that support"
 
 
 def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: list[str]) -> dict[str, Any]:
@@ -39,27 +41,40 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: lis
     else:
         needed = "" if run.likelihood else ", and Sampler(likelihood=) to score them"
         mixing = Findings(doubts=[f"A network's convergence is judged on validation batches (input, target){needed}."])
-    if run.is_exact:
-        own += _judge_proposals(diagnostics)
-    elif judged and run.identifiable and (measured := _spread(run, posterior, judged, own)):
-        names, spread, is_precise = measured
-        diagnostics["configurational_temperature"] = spread.temperature
-        for name, ratio in zip(names, spread.log_ratio.exp().tolist(), strict=True):
-            parameters.get(name, {})["dispersion"] = ratio
-        found = _judge_spread(run, names, spread, is_precise)
-        # A drifting chain's spread would read as heat, whose cure is the opposite.
-        own += Findings(doubts=found.warnings + found.doubts) if mixing.warnings else found
-        own += Findings() if is_precise else _judge_heat(run, diagnostics, spread.temperature)
-    else:
-        heat = diagnostics.get("configurational_temperature") if run.weights.size >= MANY else None
-        own += _judge_heat(run, diagnostics, heat)
-        if run.identifiable:
-            own.doubts.append("There are too few steps to compare the spread with the target's: run longer.")
+    own += _judge_proposals(diagnostics) if run.is_exact else Findings()
+    # A few divergences may come from a steep wall, which hides nothing. The spread then decides.
+    in_doubt = DIVERGENT_DOUBT < diagnostics.get("divergent", 0) <= DIVERGENT_ALARM and run.is_steady
+    if in_doubt or not run.is_exact:
+        own += _judge_law(run, posterior, judged, diagnostics, parameters, is_drifting=bool(mixing.warnings))
     if (wanted := run.settings.until_ess) and diagnostics.get("ess", wanted) < wanted and not mixing.warnings:
         mixing.advice.append(f"There are {diagnostics['ess']:,.0f} effective draws, where {wanted:,} were wanted.")
     checks = {"starts": sorted(set(run.starts))[:4], "warnings": own.warnings, "doubts": own.doubts}
     shown = Findings(own.warnings) if mixing.warnings else own
     return {"parameters": parameters, "diagnostics": diagnostics, **(mixing + shown).summary(), "checks": checks}
+
+
+def _judge_law(
+    run: Run,
+    posterior: Posterior,
+    judged: Judged | None,
+    diagnostics: dict[str, float],
+    parameters: dict[str, dict[str, float]],
+    is_drifting: bool,
+) -> Findings:
+    """Whether the draws have the target's spread. What is measured is added to `diagnostics` and `parameters`."""
+    found = Findings()
+    if not (judged and run.identifiable and (measured := _spread(run, posterior, judged, found))):
+        heat = diagnostics.get("configurational_temperature") if run.weights.size >= MANY else None
+        too_few = ["There are too few steps to compare the spread with the target's: run longer."] * run.identifiable
+        return found + _judge_heat(run, diagnostics, heat) + Findings(doubts=too_few)
+    names, spread, is_precise = measured
+    diagnostics["configurational_temperature"] = spread.temperature
+    for name, ratio in zip(names, spread.log_ratio.exp().tolist(), strict=True):
+        parameters.get(name, {})["dispersion"] = ratio
+    of_spread = _judge_spread(run, names, spread, is_precise)
+    # A drifting chain's spread would read as heat, whose cure is the opposite.
+    found += Findings(doubts=of_spread.warnings + of_spread.doubts) if is_drifting else of_spread
+    return found if is_precise else found + _judge_heat(run, diagnostics, spread.temperature)
 
 
 def judged_draws(run: Run, posterior: Posterior, trace: Tensor | None) -> Judged | None:
@@ -90,9 +105,8 @@ def _judge_proposals(diagnostics: dict[str, float]) -> Findings:
         text = f"Only {acceptance:.1%} of the proposals were accepted, under {LEAST_ACCEPTANCE:.0%}"
         return Findings([f"{text}: lower the step size, or leave it to be adapted."])
     if divergent > DIVERGENT_ALARM:
-        text = f"{divergent:.2%} of the proposals were divergent, above {DIVERGENT_ALARM:.1%}"
-        cure = "write a hierarchy in its non-centred form, and give a bounded parameter a prior with that support"
-        return Findings([f"{text}, so a narrow part of the posterior may be missing: {cure}."])
+        text = f"{divergent:.2%} of the proposals were divergent, above {DIVERGENT_ALARM:.0%}"
+        return Findings([f"{text}, so a narrow part of the posterior may be missing: {_SMOOTHER}."])
     return Findings()
 
 
@@ -111,9 +125,6 @@ def _judge_heat(run: Run, diagnostics: dict[str, float], configurational: float 
             f"factor of {HEAT_PASS}: {_COOLER if ratio > 1 else _wider(run)}."
         )
     return found
-
-
-_COOLER = "lower lr or raise the batch size"
 
 
 def _wider(run: Run) -> str:
@@ -140,6 +151,7 @@ def _judge_spread(run: Run, names: list[str], spread: Spread, is_precise: bool) 
             doubts=[f"Perhaps by chance, {text}. A pass needs a factor of at most {DISPERSION_PASS}: run longer."]
         )
     kind, cure = ("too hot", _COOLER) if ratio > 1 else ("too narrow", _wider(run))
+    kind, cure = ("missing a part of the posterior", _SMOOTHER) if run.is_exact else (kind, cure)
     return Findings([f"The draws are {kind}: {text}, beyond a factor of {DISPERSION_ALARM}. To mend it, {cure}."])
 
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sgmcmc.errors import SettingError, check_count
+from sgmcmc.errors import SettingError, check_choice, check_count
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.likelihoods import Likelihood
-from sgmcmc.model.named_likelihoods import Categorical, Normal
+from sgmcmc.model.named_likelihoods import Categorical, Heteroscedastic, NegativeBinomial, Normal, Poisson, StudentT
 from sgmcmc.model.priors import Flat, Prior
 
 
@@ -39,28 +39,43 @@ class _AgainstFirstClass(_ZeroStart):
 
 
 class LinearModel(BayesianModule):
+    """`outcomes` names its outputs. Each has an intercept and slopes, which are reported in the table's units."""
+
     def __init__(self, schema: dict[str, Any], likelihood: Likelihood, prior: Prior) -> None:
-        features, self.outcomes = len(schema["features"]), schema.get("classes", [None, None])[1:]
+        outcomes = _outcomes(schema, likelihood)["classes" in schema :]
         if isinstance(prior, Flat):
             _check_identifiable(schema)
-        layer = _AgainstFirstClass if len(self.outcomes) > 1 else _ZeroStart
-        super().__init__(layer(features, len(self.outcomes)), likelihood, prior)
-        self.schema = schema
+        layer = _AgainstFirstClass if "classes" in schema and len(outcomes) > 1 else _ZeroStart
+        super().__init__(layer(len(schema["features"]), len(outcomes)), likelihood, prior)
+        self.schema, self.outcomes = schema, outcomes
         self.double()  # In float32 a tight posterior can be narrower than the weights' rounding.
 
     def quantities(self, draws: dict[str, Tensor]) -> dict[str, Tensor]:
         schema, weight, bias = self.schema, draws["network.weight"], draws["network.bias"]
-        offset, unit = schema.get("offset", 0), schema.get("unit", 1)
-        slopes = weight * unit / weight.new_tensor(schema["scales"])
+        offset, unit = weight.new_tensor([place for _, *place in self.outcomes]).T
+        slopes = weight * unit[:, None] / weight.new_tensor(schema["scales"])
         intercepts = offset + bias * unit - slopes @ weight.new_tensor(schema["means"])
-        names = ["intercept", *(f"{n} (column)" if n in ("intercept", "sigma") else n for n in schema["features"])]
+        own = super().quantities(draws)
+        names = [
+            "intercept",
+            *(f"{n} (column)" if n in ("intercept", "sigma", *own) else n for n in schema["features"]),
+        ]
         values = torch.cat([intercepts.unsqueeze(-1), slopes], -1)
         coefficients = {
             f"{outcome}: {name}" if len(self.outcomes) > 1 else name: values[..., row, column]
-            for row, outcome in enumerate(self.outcomes)
+            for row, (outcome, *_) in enumerate(self.outcomes)
             for column, name in enumerate(names)
         }
-        return coefficients | super().quantities(draws)
+        return coefficients | own
+
+
+def _outcomes(schema: dict[str, Any], likelihood: Likelihood) -> list[tuple[str, float, float]]:
+    """Each output's name, and the offset and unit that take it to the scale on which it is reported."""
+    if "classes" in schema:
+        return [(name, 0, 1) for name in schema["classes"]]
+    if isinstance(likelihood, Poisson):
+        return [("log mean", math.log(likelihood.unit), 1)]
+    return [("mean", schema["offset"], schema["unit"]), *[("sd", 0, 1)] * isinstance(likelihood, Heteroscedastic)]
 
 
 def _check_identifiable(schema: dict[str, Any]) -> None:
@@ -74,17 +89,32 @@ def _check_identifiable(schema: dict[str, Any]) -> None:
         raise SettingError(f"Under a flat prior there is no posterior: {fault}. {cure}")
 
 
-def _likelihood(schema: dict[str, Any]) -> Likelihood:
+_FOR_MEASUREMENTS: dict[str, Any] = {"normal": Normal, "student_t": StudentT, "heteroscedastic": Heteroscedastic}
+_FOR_COUNTS: dict[str | None, Any] = {"poisson": Poisson, "negative_binomial": NegativeBinomial}
+_FOR_CLASSES = ("categorical", "bernoulli")
+
+
+def _likelihood(schema: dict[str, Any], name: str | None) -> Likelihood:
+    check_choice("model.likelihood", name, [None, *_FOR_MEASUREMENTS, *_FOR_COUNTS, *_FOR_CLASSES])
+    if name and (name in _FOR_CLASSES) != ("classes" in schema):
+        found, task = ("classes", "regression") if "classes" in schema else ("numbers", "classification")
+        raise SettingError(
+            f"The target is read as {found}, which {name} does not fit. To change that, set data.task={task}."
+        )
     if "classes" in schema:
+        if name == "bernoulli" and len(schema["classes"]) > 2:
+            raise SettingError(f"bernoulli is for two classes, and the target has {len(schema['classes'])}.")
         return Categorical()
+    if name in _FOR_COUNTS:
+        return _FOR_COUNTS[name](schema["offset"] if schema["offset"] > 0 else 1.0)  # The run refuses negative counts.
     if schema.get("collinear", [])[-1:] == [schema.get("target")] and schema["rows"] > len(schema["features"]) + 1:
         raise SettingError(f"The target is an exact function of {', '.join(schema['collinear'][:-1])}, so sigma is 0.")
-    return Normal(offset=schema["offset"], unit=schema["unit"])
+    return _FOR_MEASUREMENTS[name or "normal"](offset=schema["offset"], unit=schema["unit"])
 
 
-def linear_model(schema: dict[str, Any], prior: Prior) -> BayesianModule:
+def linear_model(schema: dict[str, Any], prior: Prior, likelihood: str | None = None) -> BayesianModule:
     """Linear regression for a numeric target, and logistic regression for classes."""
-    return LinearModel(schema, _likelihood(schema), prior)
+    return LinearModel(schema, _likelihood(schema, likelihood), prior)
 
 
 class _AnyFloats(nn.Linear):
@@ -92,10 +122,17 @@ class _AnyFloats(nn.Linear):
         return super().forward(inputs.to(self.weight.dtype))  # Tables are float64.
 
 
-def mlp(schema: dict[str, Any], prior: Prior, hidden: Sequence[int] = (50,), dropout: float = 0.0) -> BayesianModule:
+def mlp(
+    schema: dict[str, Any],
+    prior: Prior,
+    hidden: Sequence[int] = (50,),
+    dropout: float = 0.0,
+    likelihood: str | None = None,
+) -> BayesianModule:
     widths = [len(schema["features"]), *([hidden] if isinstance(hidden, int) else hidden)]
     for width in widths:
         check_count("hidden", width)
     layers = [layer for pair in pairwise(widths) for layer in (_AnyFloats(*pair), nn.ReLU(), nn.Dropout(dropout))]
-    head = _AnyFloats(widths[-1], len(schema.get("classes", [None])))
-    return BayesianModule(nn.Sequential(*layers, head), _likelihood(schema), prior)
+    chosen = _likelihood(schema, likelihood)
+    head = _AnyFloats(widths[-1], len(_outcomes(schema, chosen)))
+    return BayesianModule(nn.Sequential(*layers, head), chosen, prior)

@@ -18,7 +18,8 @@ _SCATTERS = ("index_add", "index_put", "scatter", "embedding", "gather")
 
 def pays(chain: Chain, target: ResidentTarget) -> bool:
     """From sizes and never from a clock, so that a resumed run decides alike."""
-    saved_seconds = 3.5e-4 + len(chain.state.position) * (3e-9 * target.weights.size + 1e-7 * target.order.batch_size)
+    for_rows = (1e-8 if target.full_batch else 1e-7) * target.order.batch_size  # All the data need no gathering.
+    saved_seconds = 3.5e-4 + len(chain.state.position) * (3e-9 * target.weights.size + for_rows)
     layers = list(target.module.modules())
     if convolutions := [layer for layer in layers if isinstance(layer, nn.modules.conv._ConvNd)]:
         # These gain by the rewrites alone, and come out slower where those do not apply.
