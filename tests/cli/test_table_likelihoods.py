@@ -57,7 +57,7 @@ def test_with_no_length_auto_takes_all_the_rows_until_2000_effective_draws_and_a
 
 
 def test_a_network_takes_a_likelihood_and_one_that_does_not_fit_is_refused():
-    write(X - 10)
+    write(X - 10 + 0.3 * RANDOM.normal(size=400))
     train([*JOB, "model=mlp", "model.likelihood=heteroscedastic", "trainer.max_steps=60"])
     assert summary()["metrics"]["val/nll"] < 2.1  # That of ignoring x.
     for likelihood, message in [

@@ -7,6 +7,7 @@ from helpers import (
     Conjugate,
     Named,
     Regression,
+    StepByStep,
     assert_same_draws,
     errors_from,
     fit,
@@ -189,10 +190,11 @@ def test_only_a_start_outside_the_support_or_on_its_edge_is_drawn_afresh():
         assert found[kept:].min() > 0.02 and joint.start[name][kept:].abs().max() <= 1
 
 
-@pytest.mark.parametrize("part", ["prior", "likelihood"])
+@pytest.mark.parametrize("part", ["prior", "likelihood", "model"])
 def test_functions_are_compared_by_their_values_on_pooling_and_resuming(part):
     def run(directory, scale, steps=5, **options):
-        scales = {"prior": 1.0, "likelihood": 1.0} | {part: scale}
+        scales = {"prior": 1.0, "likelihood": 1.0} | {part.replace("model", "likelihood"): scale}
+        options["trainer"] = {"callbacks": [StepByStep()] * (part == "model")}
         prior, likelihood = lambda p: D.Laplace(0.0, scales["prior"]), lambda out: D.Laplace(out, scales["likelihood"])
         model = BayesianModule(nn.Linear(2, 2), likelihood, prior)
         return fit(model, Conjugate(outputs=2).loader(), SGLD(0.01), steps=steps, directory=directory, **options)

@@ -1,39 +1,31 @@
 """The loss and its gradient for every chain at once, by the fastest way that suits the model."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sgmcmc.engine.recorded.rehearsal import agree, record, rehearsal, undone
+from sgmcmc.engine.recorded.traced import Traced
 from sgmcmc.engine.weights import Weights
 from sgmcmc.functional import BATCHED_SIZE, Tensors, call_with
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 HEAVY = 2**17  # Rows × data, past which tracing takes longer than the overhead that it saves.
-RECHECK = 1024  # The most calls between checks.
-
-
-def is_check_due(calls: int, longest: int) -> bool:
-    """Often at first, then after each `longest`."""
-    return calls % longest == 0 or (calls < longest and calls.bit_count() == 1)
 
 
 class Gradients:
     """Called with positions [K, D], and a batch for each of them or one `shared` by all.
 
     A small model's time is Python's overhead, so its rows are batched with `vmap` and the result is
-    traced once into a plain list of tensor operations. A large model's rows take turns.
-    The trace is checked against the model on later batches, and gives way as soon as they differ.
+    traced into a plain list of tensor operations. A large model's rows take turns.
     """
 
     def __init__(self, weights: Weights, loss: Loss, num_data: int) -> None:
         self.weights, self.loss, self.num_data = weights, loss, num_data
-        self._calls = 0
         self._small = weights.size <= BATCHED_SIZE
-        self._ways: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+        self._ways: dict[tuple[Any, ...], Traced] = {}
 
     def __call__(
         self, position: Tensor, inputs: Tensor, targets: Tensor, shared: bool, differentiate: bool
@@ -42,12 +34,10 @@ class Gradients:
         if self._small or (position.is_cuda and len(position) > 1):
             key = (len(position), targets.shape, shared, differentiate, self.weights.module.training)
             if key not in self._ways:
-                self._ways[key] = self._traced(position, inputs, targets, shared, differentiate)
-            self._calls += 1
-            if is_check_due(self._calls, RECHECK) and not self._agrees(key, position, inputs, targets):
-                self._ways[key] = None
-            if way := self._ways[key]:
-                return way(position, inputs, targets, *self.weights.own_buffers())
+                batched = partial(self.batched, shared=shared, differentiate=differentiate)
+                self._ways[key] = Traced(self.weights, batched, len(position) * targets.numel() <= HEAVY)
+            if found := self._ways[key](position, inputs, targets):
+                return found
         return self._in_turn(position, inputs, targets, shared, differentiate)
 
     def batched(
@@ -102,67 +92,3 @@ class Gradients:
             losses.append(loss.detach())
             self.weights.keep_buffers(row)
         return (torch.stack(losses), gradient) if differentiate else (torch.stack(losses),)
-
-    def _agrees(self, key: tuple[Any, ...], position: Tensor, inputs: Tensor, targets: Tensor) -> bool:
-        way, buffers, module = self._ways[key], self.weights.own_buffers(), self.weights.module
-        if not way:
-            return False
-        try:
-            with undone(module, buffers):
-                traced = way(position, inputs, targets, *buffers)
-            with rehearsal(module, buffers):
-                return agree(traced, self.batched(position, inputs, targets, *key[2:4]))
-        except Exception:  # A fault of the model's own shows again when the rows take turns.
-            return False
-
-    def _traced(
-        self, position: Tensor, inputs: Tensor, targets: Tensor, shared: bool, differentiate: bool
-    ) -> Callable[..., Any] | None:
-        """The trace, if it gives what the model gives; or else the batched model; or None if it cannot be batched."""
-        buffers = self.weights.own_buffers()
-
-        def plain(position: Tensor, inputs: Tensor, targets: Tensor, *buffers: Tensor) -> tuple[Tensor, ...]:
-            return self.batched(position, inputs, targets, shared, differentiate)
-
-        def attempt(function: Callable[..., Any], shift: float) -> Any:
-            with rehearsal(self.weights.module, buffers):
-                return function(position + shift, inputs, targets, *buffers)
-
-        try:
-            # A second point shows whether the trace has frozen something that depends on the weights.
-            expected = attempt(plain, 0.01)
-        except Exception:  # A fault of the model's own shows again when the rows take turns.
-            return None
-        with suppress(Exception):
-            if len(position) * targets.numel() <= HEAVY:
-                graph = _without_overhead(attempt(lambda *given: record(plain, given), 0))
-                if agree(attempt(graph, 0.01), expected):
-                    return graph
-        return plain if len(position) > 1 else None
-
-
-def _without_overhead(traced: torch.fx.GraphModule) -> Callable[..., Any]:
-    """Drop what autograd left behind, and call operators without their Python wrappers."""
-    for node in traced.graph.nodes:
-        if node.target in _SAME_VALUES and _shape(node) == _shape(node.args[0]):
-            node.replace_all_uses_with(node.args[0])
-    traced.graph.eliminate_dead_code()
-    for node in traced.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten":
-            name = node.target.overloadpacket.__name__
-            if name in _METHODS and isinstance(node.args[0], torch.fx.Node):
-                node.op, node.target = "call_method", name
-    traced.recompile()
-    return torch.no_grad()(traced.forward)
-
-
-def _shape(node: torch.fx.Node) -> Any:
-    return getattr(node.meta.get("val"), "shape", object())
-
-
-_SAME_VALUES = {getattr(torch.ops.aten, name).default for name in ("detach", "alias", "view", "expand")}
-# Tensor methods that take their operator's arguments as they are, at a third of the cost of a call.
-_METHODS = {
-    *("add", "sub", "mul", "div", "neg", "pow", "exp", "log", "bmm", "mm", "relu", "sigmoid", "clone"),
-    *("view", "expand", "squeeze", "unsqueeze", "transpose", "permute", "t", "sum", "mean", "split_with_sizes"),
-}

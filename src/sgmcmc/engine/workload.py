@@ -1,6 +1,7 @@
 """What a source of gradients finds out about its data."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Workload:
     augmented: bool = False
     notes: list[str] = field(default_factory=list)
     rows: int | None = None  # By default N.
+    probe: Any = None  # A batch (input, target) that is the same in every run, where the data are not resident.
     loss_holds_prior: bool = False  # The loss has a penalty, and no other prior may be applied.
 
     @property

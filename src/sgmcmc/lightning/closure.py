@@ -18,6 +18,7 @@ from sgmcmc.lightning.coverage import Coverage, coverage_of, refuse_sorted
 from sgmcmc.lightning.loss.graph import Node
 from sgmcmc.lightning.loss.reading import Reading
 from sgmcmc.lightning.loss.startup import has_own_loss, inspect_loss, loader_rows
+from sgmcmc.lightning.loss.trial import seeded
 from sgmcmc.lightning.padding import Padding
 from sgmcmc.lightning.rows import rows_of_batch
 from sgmcmc.lightning.source import Source
@@ -79,6 +80,8 @@ class ClosureSource(Source):
         if rows := loader_rows(loader, coverage, self.settings):
             self._reading, self._inspected = inspect_loss(trainer, self.module, rows, size, self.settings), True
             notes += [self._loss_note()] * has_own_loss(self.module)
+        with seeded(0):
+            probe = rows.collate(rows.load(rows.indices[:16])) if rows and not has_own_loss(self.module) else None
         if has_own_loss(self.module):
             notes.append("The module's own optimiser, with its weight decay, and its scheduler are not used.")
         return Workload(
@@ -90,6 +93,7 @@ class ClosureSource(Source):
             isinstance(loader, Batches) and bool(loader.split.augment),
             notes,
             rows=size,
+            probe=probe,
             loss_holds_prior=bool(self._reading and self._reading.rule.penalties),
         )
 

@@ -155,7 +155,7 @@ class _Inversion(_Walk):
 
 
 def _mended(free: Tensor, value: Tensor, bijection: Transform, seed: int) -> Tensor:
-    """With fresh numbers for each value, or vector, that lies outside the support or so near its edge that it sticks."""
+    """With fresh numbers for each value, or vector, that lies outside the support or on its edge."""
     again, nudged = bijection(free).to(value), bijection(free + 0.1).to(value)
     if again.shape != value.shape:
         raise SettingError(f"A prior's values have shape {list(again.shape)}, and its parameter {list(value.shape)}.")

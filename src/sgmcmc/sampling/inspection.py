@@ -1,6 +1,9 @@
 """What a run finds out about its model before the first step: whether it can be sampled, and how to know it again."""
 
 import math
+from contextlib import suppress
+from functools import partial
+from typing import Any, cast
 
 import torch
 
@@ -8,10 +11,9 @@ from sgmcmc.engine.potential import Potential
 from sgmcmc.engine.recorded.rehearsal import undone
 from sgmcmc.engine.target import ResidentTarget
 from sgmcmc.engine.weights import Weights
-from sgmcmc.functional import call_with, eval_mode, refuse_stray_parameters
+from sgmcmc.functional import call_with, eval_mode, moved_to, refuse_stray_parameters
+from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.seeds import numpy_generator
-
-PROBED_ROWS = 256
 
 
 def inspect_model(target: ResidentTarget) -> bool:
@@ -33,20 +35,18 @@ def inspect_model(target: ResidentTarget) -> bool:
     return all(torch.allclose(first, second, equal_nan=True) for first, second in (losses, gradients))
 
 
-def log_densities(
-    weights: Weights, potential: Potential, target: ResidentTarget | None
-) -> dict[str, list[float | None]]:
-    """The prior and the loss at two points that are the same in every run. A function is known by these values."""
-    random = numpy_generator(0, "probe")
+def log_densities(weights: Weights, potential: Potential, batches: dict[str, Any]) -> dict[str, list[float | None]]:
+    """The prior, and the loss on each batch, at two points that are the same in every run."""
+    module, random = cast(BayesianModule, weights.module), numpy_generator(0, "probe")
     points = torch.from_numpy(random.normal(size=(2, weights.size)) * [[0.02], [0.7 if weights.size < 5000 else 0.05]])
     points, found = points.to(weights.position), {}
-    with undone(weights.module, weights.own_buffers()), torch.no_grad(), eval_mode(weights.module):
+    with undone(module, weights.own_buffers()), torch.no_grad(), eval_mode(module):
         gaussian = [0.0] * 2 if potential.gibbs_laws else potential.energy(points, points.new_zeros(2)).tolist()
         found["prior"] = [
             float(weights.log_prior(point)) - energy for point, energy in zip(points, gaussian, strict=True)
         ]
-        if target:
-            batch = target.chunks[0] if target.full_batch else [part[:PROBED_ROWS] for part in target.chunks[0]]
-            losses = (call_with(target.module, weights.values(p), lambda: target.module.loss(*batch)) for p in points)
-            found["likelihood"] = [float(loss) for loss in losses]
+        for name, batch in batches.items():
+            with suppress(Exception):  # A model may rely on its hooks, or refuse weights that it would never reach.
+                loss = partial(module.loss, moved_to(module, batch[0]), batch[1].to(points.device))
+                found[name] = [float(call_with(module, weights.values(point), loss)) for point in points]
     return {part: [value if math.isfinite(value) else None for value in values] for part, values in found.items()}

@@ -134,7 +134,13 @@ class Run:
 
     @cached_property
     def log_density(self) -> dict[str, list[float | None]]:
-        return log_densities(self.weights, self.chain.setup.potential, self.target if self.is_steady else None)
+        """The two sources probe other rows, so their values have other names."""
+        batches, target = {}, self.target
+        if target and self.is_steady:
+            batches["likelihood"] = [part[: None if target.full_batch else 256] for part in target.chunks[0]]
+        elif self.workload.probe is not None and not self.weights.buffers():
+            batches["model"] = self.workload.probe
+        return log_densities(self.weights, self.chain.setup.potential, batches)
 
     def state_dict(self) -> dict[str, Any]:
         return {
