@@ -71,9 +71,10 @@ class StepByStep(pl.Callback):
 class Conjugate:
     """Many independent regressions on one design, so that a short chain measures the law precisely."""
 
-    def __init__(self, size=100, outputs=200, sigma=0.5, prior_std=0.1):
+    def __init__(self, size=100, outputs=200, sigma=0.5, prior_std=0.1, mixing=None):
         random = torch.Generator().manual_seed(1)
         self.x = torch.randn(size, 2, generator=random)
+        self.x = self.x if mixing is None else self.x @ mixing
         self.truth = prior_std * torch.randn(2, outputs, generator=random)
         self.y = self.x @ self.truth + sigma * torch.randn(size, outputs, generator=random)
         self.sigma, self.prior = sigma, Gaussian(prior_std)

@@ -52,6 +52,9 @@ def sample(kind, directory="run", **options):
         "epochs": 10,
         "mass": "diagonal",
     }
+    if kind == "kronecker":
+        options |= {"steps": 100, "mass": "kronecker", "chains": 2, "samples": 8}
+        return fit(bayesian_classifier(prior), class_loader(), None, directory=directory, **options)
     if kind.startswith("auto"):
         module, loader = (
             (bayesian_classifier(prior), class_loader())
@@ -107,6 +110,7 @@ def interrupt(at_step, kind, step, number=signal.SIGTERM):
     ("kind", "step"),
     [(kind, step) for kind in ("resident", "stateful") for step in (3, 12, 17, 30, 40)]
     + [("stateless", 4), ("stateless", 16), ("own generator", 16)]
+    + [("kronecker", 7), ("kronecker", 15)]
     + [("auto", 1), ("auto", 7), ("auto", 30), ("auto on a Gaussian", 3), ("auto on a Gaussian", 30)],
 )
 def test_an_interrupted_run_resumes_bit_for_bit(kind, step, at_step, capsys):

@@ -15,7 +15,8 @@ class LearnNoise(Adapter):
 
     def observe(self, setup: Setup, step: Step) -> Changes:
         assert setup.target
-        variance = setup.target.gradient_variance(step.position) * setup.potential.num_data**2
+        basis = step.coordinates.basis if step.coordinates else None
+        variance = setup.target.gradient_variance(step.position, basis) * setup.potential.num_data**2
         return discounting(variance, setup, step.step_size, step.coordinates)
 
 

@@ -10,7 +10,7 @@ from sgmcmc.engine.listeners import Adapter, Changes, Setup, Step
 from sgmcmc.engine.weights import Weights
 from sgmcmc.errors import SettingError
 
-KINDS = ("tensor", "diagonal", "dense")
+KINDS = ("tensor", "diagonal", "dense", "kronecker")
 DENSE_LIMIT = 1000
 
 
@@ -36,6 +36,12 @@ def inverse_root(mass: Tensor) -> Tensor:
     return (vectors * values.rsqrt()).to(mass)
 
 
+def rmsprop_root(moment: Tensor) -> Tensor:
+    """L for a diagonal mass that is the square root of a second moment, scaled to keep the sum of the curvatures."""
+    typical = moment.sum(1, keepdim=True) / moment.sqrt().sum(1, keepdim=True)
+    return (moment.sqrt() / typical).clamp_min(0.01).rsqrt()
+
+
 class LearnMass(Adapter):
     """For a kernel whose step is given: scaled to leave the sum of the curvatures, and so `lr`, about as it was.
 
@@ -52,8 +58,7 @@ class LearnMass(Adapter):
         mass = learned_mass(self.kind, moment, setup.weights, torch.zeros_like(step.gradient), floor=1e-4)
         if self.kind == "dense":
             return Changes(root=inverse_root(mass / mass.diagonal().mean()), dense=True)
-        typical = mass.sum(1, keepdim=True) / mass.sqrt().sum(1, keepdim=True)
-        return Changes(root=(mass.sqrt() / typical).clamp_min(0.01).rsqrt())
+        return Changes(root=rmsprop_root(mass))
 
 
 def given_root(mass: Any, weights: Weights) -> tuple[Tensor, bool]:

@@ -177,6 +177,8 @@ class Chain:
         if changes.position is not None or changes.root is not None:
             state.position.copy_(self.point() if changes.position is None else changes.position)
             self._set_coordinates(changes.root, changes.dense)
+            if changes.basis and state.coordinates:
+                state.coordinates.rotate(changes.basis, state.kernel.momentum)
         if changes.buffers is not None:
             for buffer, value in zip(setup.weights.own_buffers(), changes.buffers, strict=True):
                 buffer.copy_(value)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from sgmcmc.engine.mass import Coordinates
+from sgmcmc.engine.mass import Basis, Coordinates
 from sgmcmc.engine.plan import Plan
 from sgmcmc.engine.potential import Potential
 from sgmcmc.engine.target import ResidentTarget
@@ -54,6 +54,7 @@ class Changes:
         buffers: The chains' buffers, to go back to with `position`. The momentum then starts from rest.
         anchor: The point around which control variates are taken.
         quiet_until: The step before which there is no noise.
+        basis: New axes for a diagonal `root`, which the chain then owns.
     """
 
     step_size: float | None = None
@@ -64,6 +65,7 @@ class Changes:
     buffers: list[Tensor] | None = None
     anchor: Tensor | None = None
     quiet_until: int | None = None
+    basis: Basis | None = None
 
 
 class Adapter:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sgmcmc.data.tensors import BatchOrder, Split
 from sgmcmc.engine.gradients import Gradients
-from sgmcmc.engine.mass import Coordinates
+from sgmcmc.engine.mass import Basis, Coordinates
 from sgmcmc.engine.potential import Potential
 from sgmcmc.engine.state import BatchState
 from sgmcmc.engine.weights import Weights
@@ -86,12 +86,13 @@ class ResidentTarget:
         yield
         self.state.gradients = spent
 
-    def gradient_variance(self, position: Tensor, batches: int = 200) -> Tensor:
+    def gradient_variance(self, position: Tensor, basis: Basis | None = None, batches: int = 200) -> Tensor:
         """Of each coordinate over minibatches: the centred empirical Fisher's diagonal / batch size."""
         first = self.minibatch(position)[1]
         total, squares = torch.zeros_like(first), torch.zeros_like(first)
         for _ in range(batches - 1):
             difference = self.minibatch(position)[1] - first
+            difference = basis.inward(difference) if basis else difference
             total += difference
             squares += difference.square()
         return (squares - total.square() / batches) / (batches - 1)

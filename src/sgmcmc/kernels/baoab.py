@@ -6,7 +6,7 @@ Targets exp(−U / T) as η → 0, and with exact gradients a Gaussian at any st
 
 from torch import Tensor
 
-from sgmcmc.kernels.base import Kernel, State
+from sgmcmc.kernels.base import Kernel, State, injected_sd
 from sgmcmc.limits import check_limits
 
 
@@ -18,7 +18,8 @@ class BAOAB(Kernel):
 
     def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:
         momentum = self.retention(state)
-        sd = ((1 - momentum**2) * step_size * temperature).sqrt()
+        # In all, a kick moves θ by (1 + μ) / 2 times as much as injected noise of its size does.
+        sd = injected_sd(state, (1 - momentum**2) * step_size * temperature, step_size * (1 + momentum) / 2)
         state.position.add_(state.momentum.addcmul_(gradient, step_size, value=-1), alpha=0.5)
         state.position.add_(state.momentum.mul_(momentum).addcmul_(noise, sd), alpha=0.5)
 

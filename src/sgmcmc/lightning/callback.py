@@ -52,7 +52,7 @@ class Sampler(Callback):
         chains: Chains run side by side.
         same_start: Whether all chains start at the module's weights. By default only if those look trained: some are
             frozen, or the prior is centred on them.
-        mass: "tensor", "diagonal" or "dense" to learn one in burn-in; or the mass itself.
+        mass: "tensor", "diagonal", "kronecker" or "dense" to learn one in burn-in; or the mass itself.
         control_variates: Subtract the minibatch noise at a point found in burn-in.
         adapters: Further `Adapter`s, which tune the warm-up after the bundled ones.
         compile: Compile whole steps on resident data, on a GPU as a CUDA graph. By default where it pays.

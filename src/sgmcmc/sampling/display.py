@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from sgmcmc.adapt.kronecker import kronecker_bytes
 from sgmcmc.report.text import METRIC_NAMES, number, plain_console, table
 from sgmcmc.sampling.recording import disk_needed
 from sgmcmc.sampling.run import Run
@@ -48,6 +49,8 @@ class Display:
             ("disk", f"{disk_needed(run) / 1e6:,.1f} MB in {directory}"),
         ]
         notes = [*workload.notes, *filter(None, [settings.kernel.caveat])]
+        if settings.learned_mass == "kronecker":
+            notes.append(f"The mass takes {kronecker_bytes(run.weights) / 1e6:,.1f} MB of memory.")
         if run.chance:
             notes.append(f"Active {' and '.join(run.chance)} changes the target: the loss is averaged over it.")
         if settings.until_ess:

@@ -13,6 +13,8 @@ from sgmcmc.adapt.adjusted import AdjustedTuner
 from sgmcmc.adapt.anchor import LearnAnchor
 from sgmcmc.adapt.gaussian import GaussianTuner, Laplace, fit_laplace
 from sgmcmc.adapt.gradient_noise import LearnNoise, discounting
+from sgmcmc.adapt.kronecker import LearnKronecker
+from sgmcmc.adapt.kronecker_tuner import KroneckerTuner
 from sgmcmc.adapt.mass import LearnMass, given_root
 from sgmcmc.adapt.online import OnlineTuner
 from sgmcmc.baselines.base import Baseline
@@ -175,6 +177,7 @@ class Run:
             assert isinstance(module, BayesianModule) and batch_size
             # Reshuffled batches cancel each other's noise over an epoch, which these methods do not allow for.
             independent = isinstance(settings.kernel, CorrectedKernel) or bool(settings.kernel.noise_estimate)
+            independent |= self.automatic and settings.learned_mass == "kronecker"
             position = self.weights.position
             order = BatchOrder(len(data), batch_size, self.seed, len(position), independent, position.device)
             self.target = ResidentTarget(module, self.weights, data.to(position.device), order)
@@ -206,8 +209,10 @@ class Run:
         settings = self.settings
         if not self.automatic:
             return None
+        if settings.learned_mass == "kronecker":
+            return "kronecker"
         left_open = not (settings.kernel.lr or settings.schedule or settings.control_variates)
-        learned = settings.mass is None or (isinstance(settings.mass, str) and settings.mass != "tensor")
+        learned = settings.mass is None or settings.learned_mass in ("diagonal", "dense")
         if self.identifiable and self.is_steady and self.target and self.target.full_batch and left_open and learned:
             return "adjusted"
         return "gaussian" if laplace else "online"
@@ -240,13 +245,14 @@ class Run:
 
     def _adapters(self, laplace: Laplace | None) -> list[Adapter]:
         settings, kernel = self.settings, self.settings.kernel
-        mass = settings.mass if isinstance(settings.mass, str) else None
-        adapters: list[Adapter] = [LearnMass(mass)] if mass else []
+        mass = settings.learned_mass
+        adapters: list[Adapter] = [LearnKronecker() if mass == "kronecker" else LearnMass(mass)] if mass else []
         if isinstance(kernel, Auto):
             tuners = {
                 "adjusted": AdjustedTuner(laplace, kernel.given_momentum, mass),
                 "gaussian": GaussianTuner(kernel, laplace, settings.control_variates),
                 "online": OnlineTuner(kernel, mass, self.workload.batches, self._style),
+                "kronecker": KroneckerTuner(kernel, self.workload.batches),
             }
             adapters = [tuners[str(self.tuning)]]
         adapters += [LearnAnchor()] * bool(settings.control_variates and self.tuning != "gaussian")

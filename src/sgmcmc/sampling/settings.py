@@ -67,6 +67,10 @@ class Settings:
             raise SettingError(f"{type(self.kernel).__name__} needs a temperature above 0. To optimise, use sgd.")
 
     @property
+    def learned_mass(self) -> str | None:
+        return self.mass if isinstance(self.mass, str) else None
+
+    @property
     def needs_resident_data(self) -> str | None:
         """The setting, if any, that takes more than one gradient a step."""
         needs = {
@@ -81,9 +85,10 @@ class Settings:
 def completed(settings: Settings, dense: bool, cycles: bool, steps: int) -> Settings:
     """With what the user left open filled in. Cycles alternate fast, hot moves with accurate ones."""
     schedule = Cyclical(cycles=min(5, steps), shape="linear", noise_throughout=True) if cycles else Constant()
+    burn_in = 0.3 if settings.learned_mass == "kronecker" else 0.2
     return replace(
         settings,
         schedule=settings.schedule or schedule,
-        burn_in=0.2 if settings.burn_in is None else settings.burn_in,
+        burn_in=burn_in if settings.burn_in is None else settings.burn_in,
         mass=("dense" if dense else "diagonal") if settings.mass is None else settings.mass,
     )

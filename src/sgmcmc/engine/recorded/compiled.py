@@ -42,7 +42,7 @@ class CompiledSteps(RecordedSteps):
     def _prepare(self, hot: bool) -> None:
         coordinates, graphs = self.chain.state.coordinates, []
         # These change in place between steps. As constants, the compiler might fold them in.
-        settings = [coordinates.centre, coordinates.root] if coordinates else []
+        settings = coordinates.tensors() if coordinates else []
         self._state = [*self._changing(), self.chain.setup.potential.precision, *settings]
         inputs = self._inputs(self.width, hot)
         self._rehearse(lambda: graphs.append(record(self._steps, inputs, rewrites(self.target.order.batch_size))))

@@ -1,0 +1,124 @@
+"""The Kronecker mass: its algebra, and exact laws under it."""
+
+import pytest
+import torch
+from helpers import Conjugate, Regression, assert_same_draws, bayesian_classifier, class_loader, fit, summary
+from torch import nn
+
+from sgmcmc import BAOAB, HMC, SGHMC, Gaussian
+from sgmcmc.adapt import kronecker_tuner
+from sgmcmc.adapt.kronecker import Moments, kronecker_bytes, layers, unit_mass
+from sgmcmc.engine.mass import Coordinates
+from sgmcmc.engine.recorded.steps import RecordedSteps
+from sgmcmc.engine.weights import Weights
+from sgmcmc.model.joint_prior import JointPrior
+
+pytestmark = pytest.mark.filterwarnings("ignore:The verdict")  # Runs this short pin the law, but not each weight.
+
+
+def weights_of(*modules, chains=1):
+    return Weights(JointPrior(nn.Sequential(*modules), Gaussian(), True), chains)
+
+
+def correlated(size=200):
+    """The inputs' correlation is 0.95."""
+    return Conjugate(size, outputs=100, mixing=torch.tensor([[1, 0.95], [0, 0.31]]))
+
+
+def test_a_bias_joins_its_matrix_and_long_sides_and_tables_stay_diagonal():
+    weights = weights_of(nn.Embedding(30, 4), nn.Conv2d(2, 5, 3), nn.LayerNorm(6, bias=False), nn.Linear(3000, 2))
+    assert layers(weights) == [
+        ((30, 4, False), [0, 4]),
+        ((5, 18, True), [5, 19]),
+        ((6, 1, False), [6, 0]),
+        ((2, 3000, True), [2, 0]),
+    ]
+    assert kronecker_bytes(weights) == 4 * (2 * (4**2 + 5**2 + 19**2 + 6**2 + 2**2) + 5 * weights.size)
+
+
+def test_the_gradient_is_pulled_back_by_the_chain_rule_and_momentum_keeps_its_direction():
+    torch.manual_seed(0)
+    weights = weights_of(nn.Embedding(7, 4), nn.Conv1d(2, 5, 3), nn.LayerNorm(6), chains=2)
+    unit, moments = unit_mass(weights).basis, Moments()
+    gradient, root, u, velocity = torch.randn(4, 2, weights.size)
+    moments.add(unit, gradient, rate=1)
+    coordinates, momentum = Coordinates(weights.position, root, False, unit), unit.inward(velocity)
+    coordinates.rotate(moments.new_basis(unit)[0], momentum)
+    torch.testing.assert_close(coordinates.basis.outward(momentum), velocity)
+    (exact,) = torch.autograd.grad(coordinates.weights(u.requires_grad_()), u, gradient)
+    torch.testing.assert_close(coordinates.pull_back(gradient), exact)
+
+
+def test_the_basis_decorrelates_gradients_with_a_kronecker_covariance():
+    torch.manual_seed(0)
+    basis, moments = unit_mass(weights_of(nn.Linear(2, 3))).basis, Moments()
+    matrices = torch.randn(3, 3) @ torch.randn(2000, 3, 3) @ torch.randn(3, 3)
+    gradients = torch.cat([matrices[..., :2].flatten(1), matrices[..., 2]], 1)
+    for gradient in gradients:
+        moments.add(basis, gradient[None], rate=0)
+    before, after = (
+        (torch.corrcoef(values.T) - torch.eye(9)).abs().max()
+        for values in (gradients, moments.new_basis(basis)[0].inward(gradients))
+    )
+    assert after < 4 / 500**0.5 and before > 0.5  # The factors see a quarter of the gradients.
+
+
+@pytest.mark.parametrize(
+    ("kernel", "batch_size", "options"),
+    [
+        (None, 4, {"chains": 4}),
+        (None, 10, {"chains": 1, "control_variates": True}),
+        (None, 200, {"chains": 1}),
+        (SGHMC(4e-4, noise_estimate="fisher"), 40, {"burn_in": 0.4}),
+        (HMC(leapfrog_steps=3), 200, {"steps": 200, "burn_in": 0.6}),
+    ],
+    ids=str,
+)
+def test_kernels_keep_their_target_under_it(kernel, batch_size, options):
+    problem = correlated()
+    options = {"steps": 800, "mass": "kronecker", "samples": 40} | options
+    posterior = fit(problem.bayesian(), problem.loader(batch_size), kernel, **options)
+    assert problem.matches(posterior), problem.found
+    assert not problem.matches(posterior, temperature=1.25)
+
+
+def test_without_the_discount_the_gradient_noise_overheats_the_chain(monkeypatch):
+    monkeypatch.setattr("sgmcmc.kernels.baoab.injected_sd", lambda state, variance, step_size: variance.sqrt())
+    problem = correlated()
+    posterior = fit(problem.bayesian(), problem.loader(4), None, steps=800, mass="kronecker", chains=4, samples=40)
+    assert not problem.matches(posterior) and problem.found > 1.2, problem.found
+
+
+def test_a_strangers_shuffled_loader_does_not_cool_the_chain():
+    problem = correlated()
+    posterior = fit(Regression(problem), problem.loader(20), None, steps=800, mass="kronecker", prior=problem.prior)
+    assert problem.matches(posterior), problem.found
+    assert not problem.matches(posterior, temperature=1.25)
+
+
+def test_recorded_steps_follow_the_basis_as_it_changes(monkeypatch):
+    taken, advance, problem = [], RecordedSteps.advance, Conjugate(40, 3)
+    monkeypatch.setattr(RecordedSteps, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: graph)
+    monkeypatch.setattr(kronecker_tuner, "PAIRS", 15)
+    monkeypatch.setattr("sgmcmc.adapt.tuner.SNAPSHOTS", 2)
+    options = {"steps": 200, "chains": 2, "samples": 9, "mass": "kronecker", "trainer": {"accelerator": "cpu"}}
+    plain, recorded = (
+        fit(problem.bayesian(), problem.loader(8), None, directory=str(compile), compile=compile, **options)
+        for compile in (False, True)
+    )
+    assert_same_draws(plain, recorded, rtol=1e-3, atol=1e-4)
+    assert any(taken[:40]) and any(taken[-10:])
+
+
+@pytest.mark.parametrize("kernel", [None, BAOAB(0.01)], ids=str)
+def test_it_is_frozen_before_the_first_draw_and_the_plan_gives_its_memory(kernel, capsys):
+    def coordinates(steps, **options):
+        options |= {"mass": "kronecker", "chains": 16, "samples": 4, "verbose": True}
+        fit(bayesian_classifier(), class_loader(), kernel, steps=steps, **options)
+        saved = torch.load("run/resume.ckpt")["callbacks"]["Sampler"]["chain"]["coordinates"]
+        return Coordinates(**saved).tensors()
+
+    first = coordinates(50)
+    assert all(map(torch.equal, first, coordinates(80, ckpt_path="run/resume.ckpt"))) and summary()["steps"] == 80
+    assert "The mass takes 0.1 MB of memory." in capsys.readouterr().out
