@@ -34,12 +34,12 @@ class AdjustedTuner(Adapter):
             laplace,
             momentum,
             mass,
-            AdjustedState(starts_near=bool(laplace)),
+            AdjustedState(starts_near=bool(laplace and laplace.fits)),
         )
 
     def start(self, setup: Setup) -> Changes:
         position, dense = setup.weights.position, self.mass == "dense"
-        scale = _first_scale(setup) if self.laplace else 0.01
+        scale = _first_scale(setup) if self.state.starts_near else 0.01
         extra: dict[str, Tensor | float] = {"scale": scale, "momentum": self._retention(setup, 0.5)}
         if self.laplace:
             return Changes(1.0, self.laplace.root, True, extra, self.laplace.starts(setup))

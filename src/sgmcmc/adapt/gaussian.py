@@ -22,10 +22,11 @@ LARGEST_STEP = 0.1  # η × curvature. Larger is stable, but biased where the po
 
 @dataclass
 class Laplace:
-    """`root` is L with L·Lᵀ the inverse Hessian of U at `mode` [1, D]."""
+    """`root` is L with L·Lᵀ the inverse Hessian of U at `mode` [1, D]. `fits` says that U is nearly quadratic there."""
 
     mode: Tensor
     root: Tensor
+    fits: bool = True
 
     def draws(self, count: int, temperature: float, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Draws from the Gaussian, and their energies above its mode."""
@@ -33,18 +34,24 @@ class Laplace:
         return self.mode + white @ self.root.T, white.square().sum(1) / 2
 
     def starts(self, setup: Setup) -> Tensor:
-        """One for each chain, nearer to the mode where the density is zero."""
+        """One for each chain, moved towards the mode where the density is far lower than the Gaussian's."""
         assert setup.target
-        starts = self.draws(len(setup.weights.position), setup.temperature, numpy_generator(setup.seed, "start"))[0]
-        inside = exact(setup.target, setup.potential, starts)[0].isfinite()
-        return torch.where(inside[:, None], starts, self.mode)
+        random, energy_of = numpy_generator(setup.seed, "start"), partial(exact, setup.target, setup.potential)
+        starts, expected = self.draws(len(setup.weights.position), setup.temperature, random)
+        with setup.target.uncounted():
+            ceiling = energy_of(self.mode)[0] + 3 * expected + 10 * setup.temperature
+            for _ in range(20):
+                if (low := energy_of(starts)[0] <= ceiling).all():
+                    break
+                starts = torch.where(low[:, None], starts, (starts + self.mode) / 2)
+        return starts
 
 
 _Exact = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def fit_laplace(target: ResidentTarget, potential: Potential, temperature: float, seed: int) -> Laplace | None:
-    """None unless the chains' starts all lead to one mode, around which U is close to quadratic."""
+    """None unless the chains' starts all lead to one mode."""
     energy_of, num_data = partial(exact, target, potential), potential.num_data
     starts = target.weights.position.unique(dim=0)
     starts = starts[energy_of(starts)[0].argsort()]
@@ -59,7 +66,7 @@ def fit_laplace(target: ResidentTarget, potential: Potential, temperature: float
             return None
     draws, expected = laplace.draws(16, temperature, numpy_generator(seed, "laplace"))
     energies = energy_of(torch.cat([laplace.mode, draws]))[0]
-    return laplace if 0.5 < ((energies[1:] - energies[0]) / expected).median() < 2 else None
+    return replace(laplace, fits=bool(0.5 < ((energies[1:] - energies[0]) / expected).median() < 2))
 
 
 def _descend(energy_of: _Exact, start: Tensor, axes: Tensor, num_data: int) -> Tensor:

@@ -69,7 +69,9 @@ def next_length(wanted: int, budget: int, plan: Plan, weights: Weights, findings
     # More draws would not mend a fault of the kernel's, or chains that are still far apart.
     stay_apart = findings["diagnostics"].get("r_hat", 0) > 1.5 and len(plan.segments) > 2
     in_modes = SEPARATE_MODES in " ".join(findings["warnings"])
-    is_hopeless = stay_apart or in_modes or (checks["warnings"] and ess >= wanted / 4)
+    is_hopeless = (
+        stay_apart or in_modes or (checks["warnings"] and (ess >= wanted / 4 or "divergent" in findings["diagnostics"]))
+    )
     if is_done or is_hopeless:
         return plan.steps
     growth = min(max(1.15 * wanted / ess, 1.3), 4) if ess > 0 else 4

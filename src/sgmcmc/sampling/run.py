@@ -67,7 +67,7 @@ class Run:
         self.is_steady = bool(self.target and inspect_model(self.target)) and not (self._gibbs or self.chance)
         laplace = None if saved else self._scatter(potential)
         self.tuning = saved["tuning"] if saved else self._choose_tuning(laplace)
-        horizon = first_horizon(settings, workload, quick=bool(laplace) and self.tuning == "adjusted")
+        horizon = first_horizon(settings, workload, quick=bool(laplace and laplace.fits) and self.tuning == "adjusted")
         self._complete_settings(saved, saved["plan"]["segments"][0][0] if saved else horizon)
         self.plan = make_plan(self.settings, workload, horizon, self.weights, self.identifiable, self._gibbs, saved)
         kernel = AdjustedLangevin() if self.tuning == "adjusted" else settings.kernel
@@ -215,7 +215,7 @@ class Run:
         learned = settings.mass is None or settings.learned_mass in ("diagonal", "dense")
         if self.identifiable and self.is_steady and self.target and self.target.full_batch and left_open and learned:
             return "adjusted"
-        return "gaussian" if laplace else "online"
+        return "gaussian" if laplace and laplace.fits else "online"
 
     def _complete_settings(self, saved: dict[str, Any], horizon: int) -> None:
         self._style = choices.style_of(self.module, self._small, bool(self.target), self._gibbs)

@@ -21,7 +21,10 @@ LEAST_ACCEPTANCE = 0.02
 MANY = 20_000  # With fewer parameters, a network's configurational temperature is too noisy to judge.
 FEW_READINGS = 50  # And from fewer readings, too noisy to report.
 _COOLER = "lower lr or raise the batch size"
-_SMOOTHER = "write a hierarchy in its non-centred form, and give a bounded parameter a prior with that support"
+_SMOOTHER = (
+    "write a hierarchy in its non-centred form; give a bounded parameter a prior with that support; and narrow the "
+    "prior of one that the data bound on one side only, as for a rare category of a single class, or leave it out"
+)
 
 
 def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: list[str]) -> dict[str, Any]:
