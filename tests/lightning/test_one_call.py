@@ -24,6 +24,7 @@ def test_a_beta_bernoulli():
     model = BayesianModule(Named(lambda m, x: m.p, p=0.0), D.Bernoulli, D.Beta(1.0, 1.0))
     posterior, exact = sampled(model, np.arange(20), np.arange(20) < 2), D.Beta(3.0, 19.0)
     assert_right(posterior, posterior.draws("p"), exact.mean, exact.stddev)
+    assert posterior.predict(model, torch.zeros(3)).probabilities.tolist() == pytest.approx([3 / 22] * 3, rel=0.05)
 
 
 def test_a_dirichlet_categorical():

@@ -164,7 +164,7 @@ def _mended(free: Tensor, value: Tensor, bijection: Transform, seed: int) -> Ten
     moves = (nudged - again).abs() > tiny
     for _ in range(bijection.codomain.event_dim):
         fine, moves = fine.all(-1), moves.any(-1)
-    kept = (fine & moves).view(*fine.shape, *[1] * (free.ndim - fine.ndim))
+    kept = (fine & moves).view(fine.shape + (1,) * (free.ndim - fine.ndim))
     kept = kept & ((free.abs() < EDGE).all(-1, keepdim=True) if free.ndim > fine.ndim else free.isfinite())
     fresh = 2 * torch.rand(free.shape, generator=torch.Generator().manual_seed(seed)) - 1
     return torch.where(kept, free, fresh.to(free))

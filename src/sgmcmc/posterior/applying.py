@@ -69,11 +69,17 @@ def needed_likelihood(run: Reader, module: nn.Module, given: LikelihoodLike | No
 
 
 def predictive(module: nn.Module, likelihood: Likelihood, inputs: Any) -> Distribution:
+    """With the rows as its first axis, also where they all have one distribution."""
     if isinstance(module, BayesianModule):
-        return module.predictive(inputs)
-    output = module(inputs)
+        found = module.predictive(inputs)
+    else:
+        output = module(inputs)
+        with unvalidated():
+            found = likelihood.distribution(output)
+    if found.batch_shape not in [(), (1,)] or found.batch_shape == (_rows(inputs),):
+        return found
     with unvalidated():
-        return likelihood.distribution(output)
+        return found.expand((_rows(inputs),))
 
 
 def input_batches(module: nn.Module, inputs: Any) -> list[Any]:

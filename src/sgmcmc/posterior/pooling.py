@@ -60,7 +60,9 @@ def pooled_summary(runs: list[Reader], draws: int, scalars: Callable[[], dict[st
     checks = [summary.get("checks") or {} for summary in summaries]
     for run, summary, own in zip(runs, summaries, checks, strict=True):
         missing = "it is unfinished" if summary.get("status") != "complete" else "resume it, to have it checked again"
-        warnings = own.get("warnings", summary.get("warnings", []) if summary.get("status") != "interrupted" else [])
+        warnings = own.get(
+            "warnings", summary.get("warnings", []) if summary.get("status") not in ("interrupted", "stopped") else []
+        )
         doubts = own.get("doubts", [f"a pass needs this run's own checks, and {missing}."])
         found += Findings(*([f"{run.directory.name}: {line}" for line in lines] for lines in (warnings, doubts)))
         pooled["status"] = pooled["status"] if summary.get("status") == "complete" else "unfinished"

@@ -5,6 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,11 @@ from torch.utils._pytree import tree_map
 from sgmcmc.errors import SettingError, StoreError, VerdictWarning, check_count
 from sgmcmc.functional import evaluating
 from sgmcmc.model.distributions import drawn, unvalidated
-from sgmcmc.model.likelihoods import LikelihoodLike
+from sgmcmc.model.likelihoods import Likelihood, LikelihoodLike
 from sgmcmc.posterior import applying, pooling
 from sgmcmc.posterior.metrics import Mixture, score_output, scores
-from sgmcmc.posterior.predictions import DRAWS, DrawnAverage, average_for, joined
+from sgmcmc.posterior.predictions import Average, ClassPrediction, NumberPrediction, average_for, joined
+from sgmcmc.posterior.tables import fitted_table
 from sgmcmc.posterior.verdict import NOT_SHOWN, UNRELIABLE
 from sgmcmc.runs.files import runs_in
 from sgmcmc.runs.store import Reader
@@ -27,7 +29,7 @@ from sgmcmc.runs.store import Reader
 if TYPE_CHECKING:
     from sgmcmc.posterior.serving import PosteriorModule
 
-MOST_DRAWN = 2**25  # Predictive draws in memory at once.
+MOST_POINTWISE = 5 * 10**7  # Samples × rows, up to which `to_arviz` includes a table's rows unasked.
 
 
 class Posterior:
@@ -150,7 +152,7 @@ class Posterior:
         }
         own, stored = module.state_dict(), rename({n: t for n, t in groups[0][0].items() if n not in samples})
         fixed = {name: tensor for name, tensor in stored.items() if not torch.equal(tensor, own[name])}
-        chosen = applying.needed_likelihood(self.runs[0], module, likelihood)
+        chosen = self._likelihood(module, likelihood)
         return PosteriorModule(module, chosen, rename(samples), fixed, self.verdict)
 
     def outputs(self, module: nn.Module, inputs: Any) -> Any:
@@ -163,7 +165,7 @@ class Posterior:
     ) -> Tensor:
         """One new target for each input under each sample: [chain, draw, *target shape]."""
         self._warn()
-        chosen = applying.needed_likelihood(self.runs[0], module, likelihood)
+        chosen = self._likelihood(module, likelihood)
         return self._for_each_draw(
             module,
             applying.input_batches(module, inputs),
@@ -177,7 +179,7 @@ class Posterior:
         inputs: Any,
         likelihood: LikelihoodLike | None = None,
         quantiles: Sequence[float] = (0.05, 0.5, 0.95),
-    ) -> Any:
+    ) -> ClassPrediction | NumberPrediction:
         """The equally weighted average of the samples' predictive distributions.
 
         Args:
@@ -190,32 +192,14 @@ class Posterior:
             A `ClassPrediction` if the likelihood is categorical or Bernoulli, and else a `NumberPrediction`.
         """
         self._warn()
-        chosen, batches = (
-            applying.needed_likelihood(self.runs[0], module, likelihood),
-            applying.input_batches(module, inputs),
-        )
-        samples = self.num_chains * self.num_draws
-        self._check_not_empty()
-        applying.renaming(self.runs[0], module)
+        chosen, samples = self._likelihood(module, likelihood), self.num_chains * self.num_draws
+        batches = applying.input_batches(module, inputs)
         with evaluating(module):
             example = applying.predictive(module, chosen, batches[0])
-        blocks, parts = [batches], []
-        if isinstance(
-            average_for(example, quantiles, samples), DrawnAverage
-        ):  # It holds its draws: few rows at a time.
-            rows = max(1, MOST_DRAWN // (DRAWS * math.prod((example.batch_shape + example.event_shape)[1:])))
-            blocks = [
-                [piece] for batch in batches for piece in (batch.split(rows) if torch.is_tensor(batch) else [batch])
-            ]
-        for block in blocks:
+        parts = []
+        for block in average_for(example, quantiles, samples).blocks(batches, example):
             average = average_for(example, quantiles, samples)
-
-            def summarise(batch: Any, average: Any = average) -> Any:
-                distribution = applying.predictive(module, chosen, batch)
-                with unvalidated():
-                    return average.summarise(distribution)
-
-            for _, results in self.evaluate(module, block, summarise):
+            for _, results in self.evaluate(module, block, partial(_summarised, average, module, chosen)):
                 average.add(_along_rows(results))
             parts.append(average.result(self.verdict))
         return joined(parts)
@@ -226,10 +210,7 @@ class Posterior:
         `data` is a loader of (input, target) batches, or one such pair.
         """
         self._warn()
-        chosen, batches = (
-            applying.needed_likelihood(self.runs[0], module, likelihood),
-            applying.scored_batches(module, data),
-        )
+        chosen, batches = self._likelihood(module, likelihood), applying.scored_batches(module, data)
         mixtures, samples = [Mixture() for _ in batches], self.num_chains * self.num_draws
         with evaluating(module):
             for inputs, targets in batches:
@@ -245,18 +226,20 @@ class Posterior:
         """All the draws, in memory, as the `posterior` group of an ArviZ DataTree.
 
         Given the module and its `data`, a pair (inputs, targets), the tree also has the groups that ArviZ's LOO and
-        predictive checks need.
+        predictive checks need. A run of a bundled model on a table finds both itself.
         """
         from arviz_base import from_dict
 
         self._warn()
         # A slash would be read as a path in the tree.
         groups = {"posterior": {n.replace("/", ":"): self.draws(n).numpy() for n in self.names + self.quantities}}
+        if module is None and (table := fitted_table(self.runs[0])):
+            if self.num_chains * self.num_draws * self.target["num_data"] <= MOST_POINTWISE:
+                module, data = table
+            else:
+                warnings.warn("The pointwise groups would be too large: call thinned() first.", stacklevel=2)
         if module is not None:
-            chosen, batches = (
-                applying.needed_likelihood(self.runs[0], module, likelihood),
-                applying.scored_batches(module, data),
-            )
+            chosen, batches = self._likelihood(module, likelihood), applying.scored_batches(module, data)
             targets = torch.cat([targets for _, targets in batches]).cpu()
             nll = self._for_each_draw(module, batches, lambda b: chosen.nll(module(b[0]), b[1]))
             new = self._for_each_draw(module, batches, lambda b: drawn(applying.predictive(module, chosen, b[0])))
@@ -270,6 +253,11 @@ class Posterior:
         """`function(batch)` for every batch, stacked over a group of samples at a time. Reads each sample once."""
         self._check_not_empty()
         return applying.under_samples(self.runs, self._draws, module, batches, function, seed)
+
+    def _likelihood(self, module: nn.Module, given: LikelihoodLike | None) -> Likelihood:
+        self._check_not_empty()
+        applying.renaming(self.runs[0], module)  # It refuses another module.
+        return applying.needed_likelihood(self.runs[0], module, given)
 
     def _for_each_draw(
         self, module: nn.Module, batches: list[Any], function: Callable[[Any], Any], seed: int = 0
@@ -311,6 +299,12 @@ class Posterior:
 def labels(name: str, shape: Sequence[int]) -> list[str]:
     """A name for each number of a tensor."""
     return [f"{name}[{','.join(map(str, index))}]" for index in np.ndindex(*shape)] if math.prod(shape) > 1 else [name]
+
+
+def _summarised(average: Average, module: nn.Module, likelihood: Likelihood, batch: Any) -> Any:
+    distribution = applying.predictive(module, likelihood, batch)
+    with unvalidated():
+        return average.summarise(distribution)
 
 
 def _along_rows(results: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """The average of the samples' predictive distributions, in memory that does not grow with their number."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from sgmcmc.posterior.metrics import Mixture, class_probabilities
 GRID = torch.linspace(-9, 9, 129, dtype=torch.float64).sinh()  # In sds: fine at the centre, and very wide.
 PIECE = 2**17
 DRAWS = 8000  # For each target, from which the 5 % quantile has an error of about 0.02 sd.
+MOST_DRAWN = 2**25  # In memory at once.
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ class Average:
 
     def add(self, values: Tensors) -> None:
         self._mixture.add(values)
+
+    def blocks(self, batches: list[Any], example: Distribution) -> list[list[Any]]:
+        """The batches that one average may take together."""
+        return [batches]
 
     def result(self, verdict: str) -> ClassPrediction | NumberPrediction:
         raise NotImplementedError
@@ -163,6 +169,11 @@ class DrawnAverage(NumberAverage):
         super().__init__(levels)
         self._each, self._stride = max(2, DRAWS // samples), max(1, 2 * samples // DRAWS)
         self._draws: list[Tensor] = []
+
+    def blocks(self, batches: list[Any], example: Distribution) -> list[list[Any]]:
+        """It holds its draws, so it takes few rows at a time."""
+        rows = max(1, MOST_DRAWN // (DRAWS * math.prod((example.batch_shape + example.event_shape)[1:])))
+        return [[piece] for batch in batches for piece in (batch.split(rows) if torch.is_tensor(batch) else [batch])]
 
     def summarise(self, distribution: Distribution) -> Tensors:
         draws = drawn(distribution, (self._each,))
