@@ -44,7 +44,7 @@ class Laplace:
                 if (low := energy_of(starts)[0] <= ceiling).all():
                     break
                 starts = torch.where(low[:, None], starts, (starts + self.mode) / 2)
-        return starts
+        return torch.where(low[:, None], starts, self.mode)
 
 
 _Exact = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -58,7 +58,7 @@ def fit_laplace(target: ResidentTarget, potential: Potential, temperature: float
     starts = starts[:: math.ceil(len(starts) / (8 if num_data * starts.shape[1] < 1e6 else 2))]
     unit = torch.eye(starts.shape[1]).to(starts)
     laplace = _curvature(energy_of, _descend(energy_of, starts[:1], unit, num_data), num_data)
-    if laplace is None:
+    if laplace is None or not energy_of(laplace.mode)[0].isfinite():  # Its last Newton step may leave the support.
         return None
     for start in starts[1:]:  # Along the first mode's axes, a descent is short however the data are scaled.
         mode = _descend(energy_of, start[None], laplace.root * num_data**0.5, num_data)
