@@ -1,6 +1,7 @@
 """Losses as strangers write them: each gives the posterior of all its terms, or is refused by its cause."""
 
 import threading
+from functools import partial
 
 import pytest
 import pytorch_lightning as pl
@@ -11,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
-from sgmcmc import BAOAB, SGLD, BayesianModule, Categorical, Gaussian, Normal
+from sgmcmc import BAOAB, SGD, SGLD, BayesianModule, Categorical, Flat, Gaussian, Normal
 from sgmcmc.errors import SettingError
 
 ROWS, TIME, CLASSES, SIGMA = 40, 4, 3, 0.7
@@ -275,6 +276,127 @@ def test_n_is_the_same_for_every_seed_and_batch_size_and_a_misread_run_does_not_
     assert run(loss, steps=10, ckpt_path="run/resume.ckpt", num_data=ROWS).finished
 
 
+def with_data(**fields):
+    return [row | {name: values[at] for name, values in fields.items()} for at, row in enumerate(DATA)]
+
+
+TRIALS = torch.randint(5, (ROWS, CLASSES), generator=torch.Generator().manual_seed(1)).float()
+MORE = with_data(trials=TRIALS, ten=torch.cat([TRIALS[:, :2], 10 - TRIALS[:, :2].sum(1, keepdim=True)], 1))
+NAMED = [row | {"file": "a.png"} for row in MORE]
+each_ce, each_bce = partial(ce, reduction="none"), partial(bce, reduction="none")
+
+
+def correlated(z, real, covariance=None):
+    covariance = torch.tensor([[1, 0.5], [0.5, 1]]) if covariance is None else covariance
+    return -D.MultivariateNormal(z[..., :2], covariance).log_prob(real[..., :2])
+
+
+def sign_and_size(z, b):
+    y = b.real[..., 0]
+    return each_bce(z[..., 0], (y > 0).float()) - D.Exponential(z[..., 1].exp()).log_prob(y.abs())
+
+
+def written_normal(z, real, sd):
+    return 0.5 * ((z - real) / sd) ** 2 + sd.log()
+
+
+def views(z):
+    return torch.cat([z[:, 0], z[:, 1]])
+
+
+def won(z):
+    return torch.zeros(len(z), dtype=torch.long)
+
+
+DISTINCT = {
+    "a covariance in the step": lambda z, b: correlated(z, b.real),
+    "a covariance for each row": lambda z, b: correlated(z, b.real, b.weight.view(-1, 1, 1, 1) * torch.eye(2)),
+    "a flow's base in the step": lambda z: -D.Normal(torch.tensor([0.0]), torch.tensor([1.0])).log_prob(z),
+    "a table of labels": lambda z, b: each_ce(z[:, 0], torch.tensor([0, 0, 1])[b.label]),
+    "scattered labels": lambda z, b: each_ce(z[:, 0], torch.zeros(len(z), 3).scatter_(1, b.label[:, None], 1.0)),
+    "ten trials": lambda z, b: each_ce(z[:, 0], b.ten),
+    "unequal trials": lambda z, b: each_ce(z[:, 0], b.trials),
+    "written-out multinomial": lambda z, b: -(b.ten * z[:, 0].log_softmax(1)).sum(1),
+    "a bag of words": lambda z, b: -(F.one_hot(b.tokens, 3).sum(1) * z[:, 0].log_softmax(1)).sum(1),
+    "proportions": lambda z, b: 10 * each_bce(z[:, 0], b.ten / 10),
+    "two digits": lambda z, b: each_ce(z[:, 0], b.label // 2) + each_ce(z[:, 1], b.label % 2),
+    "joined digits": lambda z, b: each_ce(views(z), torch.cat([b.label // 2, b.label % 2])),
+    "sign and size": sign_and_size,
+    "thresholds": lambda z, b: each_bce(z[:, 0], (b.label[:, None].expand(-1, 3) > torch.arange(3)).float()),
+    "a repeated sd": lambda z, b: written_normal(z[:, 0], b.real[:, 0], b.weight[:, None].repeat(1, 3)),
+    "targets through NumPy": lambda z, b: written_normal(z, torch.from_numpy(b.real.numpy()), b.weight[:, None, None]),
+    "preferences": lambda z: each_ce(z[:, :2, 0], won(z)),
+    "positives and negatives": lambda z: each_bce(views(z)[:, 0], torch.cat([torch.ones(len(z)), won(z)])),
+}
+TWO_COPIES = {
+    "derived twice": lambda z, b: each_ce(views(z), torch.cat([b.label // 2, b.label // 2])),
+    "one-hot": lambda z, b: each_ce(views(z), F.one_hot(b.label.repeat(2), 3).float()),
+    "with noise": lambda z, b: (views(z) - (b.real[:, 0].repeat(2, 1) + 1e-4 * torch.randn(2 * len(z), 3))) ** 2 / 2,
+    "events": lambda z, b: correlated(views(z), b.real[:, 0].repeat(2, 1)),
+}
+
+
+def assert_gradient(loss, total, data=MORE, directory="run"):
+    """One step of descent on all the rows shows U's gradient, which must be that of `total`."""
+    module, exact = Theirs(loss), Theirs(total)
+    posterior = fit(
+        module, DataLoader(data, ROWS, True), SGD(0.1, momentum=0), steps=1, prior=Flat(), directory=directory
+    )
+    exact.training_step(default_collate(data), 0).backward()
+    gradient = (exact.linear.weight - module.linear.weight) * posterior.target["num_data"] / 0.1
+    torch.testing.assert_close(gradient, exact.linear.weight.grad, rtol=1e-3, atol=0.01)
+
+
+def reduced(terms, reduction):
+    return lambda z, b: reduction(terms(*(z, b)[: terms.__code__.co_argcount]))
+
+
+@pytest.mark.parametrize("data", [MORE, NAMED], ids=["tensors", "with file names"])
+@pytest.mark.parametrize("terms", DISTINCT.values(), ids=DISTINCT)
+def test_a_loss_is_not_scaled_down_without_copies_of_a_target(terms, data):
+    assert_gradient(reduced(terms, torch.mean), reduced(terms, torch.sum), data)
+
+
+@pytest.mark.parametrize("terms", TWO_COPIES.values(), ids=TWO_COPIES)
+def test_copies_stay_copies_when_they_are_treated_alike(terms):
+    assert_gradient(reduced(terms, torch.mean), reduced(terms, lambda values: values.sum() / 2))
+
+
+def test_counts_are_no_weights_at_any_step():
+    def split(z, b):
+        return z[:, 0].exp().mean() - (b.trials * z[:, 0]).mean()
+
+    assert_samples(run(split, data=MORE), lambda z, b: split(z, b) * len(z) * CLASSES, ROWS * CLASSES, data=MORE)
+    multinomial = run(lambda z, b: ce(z[:, 0], b.trials), "multinomial", data=MORE)
+    assert multinomial.target["num_data"] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("loss", "cure", "variance"),
+    [
+        (lambda z, b: ((z - b.real) * (z - b.real)).mean(), r"bare mean.*mse / \(2", 1),
+        (lambda z, b: ((z - b.real).abs() ** 2).mean(), r"bare mean.*mse / \(2", 1),
+        (lambda z, b: (z - b.real).square().sum((1, 2)).mean() / (2 * 6), r"len\(y\) / \(2.0", 6),
+        (lambda z, b: mse(z, b.real, reduction="sum") / (2 * 6 * len(z)), r"len\(y\) / \(2.0", 6),
+        (lambda z, b: 0.5 * (z - b.real).square().sum((1, 2)).mean() / 12, "write 12.0", 12),
+    ],
+)
+def test_a_noise_level_that_cannot_be_read_is_refused_with_a_cure_that_works(loss, cure, variance):
+    def total(z, b):
+        return (z - b.real).square().sum() / (2 * variance)
+
+    with pytest.raises(SettingError, match=cure):
+        assert_gradient(loss, total)
+    assert_gradient(lambda z, b: (z - b.real).square().sum() / len(z) / (2.0 * variance), total, directory="cure")
+
+
+def elbo(z, b):
+    mean, log_variance = z[:, 0], z[:, 1]
+    return (
+        bce(z[:, 2], b.bits[:, 0], reduction="sum") - 0.5 * (log_variance - mean**2 - log_variance.exp()).sum()
+    ) / len(z)
+
+
 def focal(z, b):
     terms = each(z, b)
     return ((1 - (-terms).exp()) ** 2 * terms).mean()
@@ -310,6 +432,10 @@ NO_LIKELIHOODS = {
     "output penalty": (lambda z, b: each(z, b).mean() + 1e-3 * z.square().mean(), "penalty on the network's outputs"),
     "auxiliary head": (lambda z, b: ce(z[:, 0], b.label) + 0.3 * gaussian(z, b.real), "heads unequally"),
     "contrastive": (contrastive, "contrastive"),
+    "contrastive, positive first": (lambda z, b: ce(z[:, 0] @ z[:, 1].T, won(z)), "contrastive"),
+    "ELBO": (elbo, "VAE's ELBO does, keep it"),
+    "weighted one-hot": (lambda z, b: ce(z[:, 0], F.one_hot(b.label, 3) * torch.tensor([1.0, 4, 1])), "class weights"),
+    "one large weight": (lambda z, b: bce(z, b.bits, weight=torch.full_like(b.bits, 10)), "weight for each row"),
     "pairs": (lambda z, b: (z[:, 0] @ z[:, 1].T - b.weight).square().mean() / 2, "contrastive"),
     "the batch's variance": (lambda z, b: mse(z, b.real) / (2 * b.real.var()), "computed from the batch"),
     "dice": (lambda z, b: 1 - 2 * (z.sigmoid() * b.bits).sum() / (z.sigmoid() + b.bits).sum(), "not a sum or a mean"),

@@ -50,6 +50,9 @@ class Part:
     count: int = 0  # Terms whose weight is not zero.
     uneven: bool = False
     soft_labels: Tensor | None = None
+    multiplier: Tensor | None = None  # The constant tensor that is nearest to the terms.
+    counts: Tensor | None = None  # Labels that stand for several trials each, with the classes last.
+    classes: int = 1
 
     @property
     def node(self) -> Node:
@@ -89,6 +92,10 @@ def leads_to(node: Node, kinds: set[str], depth: int = 8) -> bool:
 
 def is_log_probability(node: Node) -> bool:
     return leads_to(node, NEGATIVE_LOGS | {"LogSoftmax"})
+
+
+def is_whole(values: Tensor) -> bool:
+    return bool(((values - values.round()).abs() < 1e-3).all())
 
 
 @torch.no_grad()
@@ -184,6 +191,7 @@ def _product(part: Part, below: dict[int, Part], elementwise: bool) -> list[Part
         weights = constant.float().reciprocal() if dividing else constant.float()
         weights = weights.expand(part.shape) if part.weights is None else weights * part.weights
         child.weights = weights.reshape(child.shape)
+        child.multiplier = constant if not dividing and constant.shape == child.shape else None
         child.mask_sizes += (int(constant.count_nonzero()),)
     return [child]
 
@@ -195,6 +203,7 @@ def _with_terms(part: Part, device: torch.device) -> Part:
         target, own = node._saved_target, getattr(node, "_saved_weight", None)
         part.shape, size = target.shape, target.numel()
         if name.startswith("NllLoss"):
+            part.classes = node._saved_self.numel() // max(size, 1)
             kept = target != _signed(node._saved_ignore_index)
             part.uneven = own is not None and bool(own[own != 0].diff().any())
             own = kept if own is None else own[target * kept] * kept
@@ -215,6 +224,10 @@ def _with_terms(part: Part, device: torch.device) -> Part:
         axis = _signed((node if hasattr(node, "_saved_dim") else _softmax_below(node) or node)._saved_dim)
         shares = torch.ones((), device=device).expand(part.shape) if weights is None else weights.abs()
         weights = shares.sum(axis)
+        if part.multiplier is not None and part.multiplier.shape == shares.shape:
+            trials = part.multiplier.float().sum(axis)
+            if (trials > 1.5).any() and is_whole(trials):  # A multinomial: the total belongs to the term.
+                weights, part.counts = weights / trials.clamp(min=1), part.multiplier.movedim(axis, -1)
         part.shape, part.soft_labels = weights.shape, shares.movedim(axis, -1)
     part.weights, part.count = weights, part.shape.numel() if weights is None else int(weights.count_nonzero())
     if weights is not None and part.count and weights.dtype != torch.bool:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from sgmcmc.errors import SettingError
 from sgmcmc.lightning.loss.graph import Node, Part, kind, parts_of
 from sgmcmc.lightning.loss.origins import Origins
-from sgmcmc.lightning.loss.rule import CONTRASTIVE, PENALTY, WEIGHTS, Rule, find_rule
+from sgmcmc.lightning.loss.rule import CONTRASTIVE, OUTPUT_PENALTY, PENALTY, WEIGHTS, Rule, find_rule
 from sgmcmc.lightning.loss.trial import Trial, seeded
 from sgmcmc.lightning.rows import Rows, rows_of_batch
 from sgmcmc.sampling.settings import Settings
@@ -33,11 +33,8 @@ class Reading:
         if first is None:
             raise ValueError("it returned no loss with a gradient and a term")
         parts, self.rule, count = first
-        if self.rule.hidden_data and not settings.num_data:
-            raise SettingError(
-                "The training loss is a mean over data that do not come from the batch, so they cannot be counted. "
-                "Pass their number as Sampler(num_data=)."
-            )
+        if self.rule.doubt and not settings.num_data:
+            raise SettingError(self.rule.doubt)
         self._check_growth(rows, self.rule)
         self._refuse_faults(self.rule.faults)
         seen = [(_sizes(parts, self.rule), count)]
@@ -87,7 +84,7 @@ class Reading:
                 )
             return self.size * self._per_row / self.num_data
         rule = self._rule_for(parts, rows_of_batch(batch, count), list(range(count)), range(ATTEMPTS))
-        if any(parts[index].uneven for head in rule.heads for index in head.uses):
+        if any(parts[index].uneven for head in rule.heads for index in head.uses if index not in rule.labelled):
             self._refuse_faults([WEIGHTS])
         if any(parts[index].weight for index in rule.silent):
             self._refuse_faults(["has a part that is switched on during the run"])
@@ -170,7 +167,7 @@ class Reading:
             return
         for index in rule.spans:
             before, after = once[index], twice[index]
-            if after.shape.numel() > 3 * before.shape.numel() > 0:
+            if after.shape.numel() * after.classes > 3 * before.shape.numel() * before.classes > 0:
                 # Pairs of rows, unless the step picks its terms at random.
                 again = [self._parts(rows, few * copies, seed) or [] for seed in (1, 2) for copies in (1, 2)]
                 shapes = [[part.shape for part in parts] for parts in (once, twice, *again)]
@@ -186,6 +183,12 @@ class Reading:
         if not faults or self.settings.generalised:
             self.faults = sorted({*self.faults, *faults}, key=lambda fault: (fault == PENALTY, fault))
             return
+        if faults == [OUTPUT_PENALTY]:
+            raise SettingError(
+                f"The training loss {OUTPUT_PENALTY}, or a part that scores no target, so it is no negative "
+                "log-likelihood. If that part belongs to the model, as the KL term of a VAE's ELBO does, keep it and "
+                "pass Sampler(generalised=True) to sample the loss as it is. If it only regularises, leave it out."
+            )
         cure = "Return the mean of the negative log-likelihoods alone"
         if PENALTY in faults:
             cure += ": for a penalty c·‖w‖², pass prior=Gaussian(std=(2 * c * N) ** -0.5)"

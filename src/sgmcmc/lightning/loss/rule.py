@@ -13,13 +13,16 @@ from sgmcmc.lightning.loss.graph import (
     NEGATIVE_LOGS,
     SIZES,
     Factor,
+    Node,
     Part,
     inputs,
     is_log_probability,
+    is_whole,
     kind,
     parts_of,
 )
-from sgmcmc.lightning.loss.origins import FIRST_ID, Origins
+from sgmcmc.lightning.loss.identities import is_id
+from sgmcmc.lightning.loss.origins import Origins
 
 WEIGHTS = "weights its terms unequally (class weights, pos_weight, a weight for each row or a mean within each row)"
 CONTRASTIVE = "has targets that are not data, as a contrastive loss has"
@@ -27,7 +30,12 @@ HEADS = "weights its heads unequally"
 NO_SUM = "is not a sum or a mean of terms (a Dice loss or a root mean square is not)"
 BATCH_SCALE = "is scaled by a number that is computed from the batch"
 PENALTY = "has a penalty on the parameters"
+OUTPUT_PENALTY = "has a penalty on the network's outputs"
 _ERRORS = ("MseLoss", "SmoothL1Loss", "HuberLoss")
+_COINCIDENCE = (
+    " If your divisor holds 2 * sigma**2 and only happens to equal the number of outputs, write that as a float and "
+    "apart from the count: squares.sum() / len(y) / (2.0 * sigma**2)."
+)
 
 
 @dataclass
@@ -76,8 +84,9 @@ class Rule:
     faults: list[str] = field(default_factory=list)  # Why the loss is no likelihood, each as "it ...".
     spans: dict[int, float] = field(default_factory=dict)  # What each part of a head was divided by, for one term.
     countable: bool = True  # Otherwise a row counts as one term.
-    hidden_data: bool = False  # The loss is a mean over something that is not in the batch.
+    doubt: str = ""  # Why the terms cannot be counted, unless the user gives their number.
     silent: list[int] = field(default_factory=list)  # Parts that a factor of zero switches off.
+    labelled: list[int] = field(default_factory=list)  # Parts whose weights are their targets.
     undivided: list[int] = field(default_factory=list)  # Sums for which no such count was seen.
 
 
@@ -85,7 +94,12 @@ def find_rule(parts: list[Part], origins: Origins, rows: int) -> Rule:
     rule = Rule()
     data = [index for index, part in enumerate(parts) if _is_from_batch(part, origins)]
     if not data or not any(part.weight or not part.count for part in parts):  # A density, or no likelihood at all.
-        rule.countable, rule.hidden_data = False, any(part.averaged > 1 and part.weight for part in parts)
+        rule.countable = False
+        if any(part.averaged > 1 and part.weight for part in parts):
+            rule.doubt = (
+                "The training loss is a mean over data that do not come from the batch, so they cannot be counted. "
+                "Pass their number as Sampler(num_data=)."
+            )
         return rule
     targets = {index: _targets(parts[index], origins) for index in data}
     scored = [index for index in data if targets[index] is not None or _is_likelihood(parts[index], origins)]
@@ -94,13 +108,17 @@ def find_rule(parts: list[Part], origins: Origins, rows: int) -> Rule:
     groups = _sharing_targets({index: targets[index] for index in scored if parts[index].count})
     rule.silent = [index for index, part in enumerate(parts) if part.count and not part.weight]
     rule.silent = [index for index in rule.silent if index not in scored or [index] in groups]
+    # Of exp(z).mean() − (y * z).mean(), neither half is a term that y could weight.
+    halves = [index for index in scored if targets[index] is None and not _is_likelihood(parts[index], origins)]
+    added = [_coefficient(parts[index]) for index in halves if parts[index].sign > 0]
+    rule.labelled = [index for index in halves if parts[index].sign < 0 and _coefficient(parts[index]) in added]
     for index, part in enumerate(parts):
         if index in rule.silent:
             continue
         if index in scored:
-            rule.faults += _faults(part, origins, whole=len(parts) >= rows)
+            rule.faults += _faults(part, origins, whole=len(parts) >= rows, labelled=index in rule.labelled)
         elif not (written_out and _is_normaliser(part, index in data)):
-            rule.faults.append("has a penalty on the network's outputs" if index in data else PENALTY)
+            rule.faults.append(OUTPUT_PENALTY if index in data else PENALTY)
             rule.penalties += [index] * (index not in data)
     coefficients = []
     for group in groups:
@@ -119,22 +137,32 @@ def find_rule(parts: list[Part], origins: Origins, rows: int) -> Rule:
 def _count(index: int, parts: list[Part], scored: list[int], origins: Origins, rows: int, rule: Rule) -> Unit:
     """Tell a part's counts from the factors that belong to its likelihood."""
     part = parts[index]
-    divisor, rest = _divisor(part, [parts[other] for other in scored], origins, rows)
+    divisor, rest = _divisor(part, [parts[other] for other in scored], origins, rows, rule)
     rule.spans[index] = divisor / part.count
     rule.undivided += [index] * (part.reduction == "Sum" and len(rest) == len(part.factors))
-    if _is_error(part) and not rest and not part.learned_scale:
+    if _is_error(part.node) and not rest and not part.learned_scale:
+        summed = any(kind(node) == "Sum" for node in part.path) or part.reduction == "Sum"
         raise SettingError(
             "The training loss is a bare mean squared or absolute error, which implies a noise level that nobody "
             "chose. Return the negative log-likelihood: mse / (2 * sigma**2) for a known noise sd sigma. "
-            "Or use BayesianModule(network, Normal()), which samples sigma too."
+            "Or use BayesianModule(network, Normal()), which samples sigma too." + _COINCIDENCE * summed
         )
-    if known := _unit(part, origins):
-        return known
     written = Unit(frozenset(factor.depth for factor in rest))
+    if known := _unit(part, origins):
+        return written if _are_proportions(part.soft_labels, trials=written.of(part)) else known
     separate = math.isclose(written.of(part), part.weight * divisor, rel_tol=1e-3)
     if separate and any(origins.depends_on_batch(factor.source) for factor in rest) and rows > 1:
         rule.faults.append(BATCH_SCALE)
     return written if separate else Unit(constant=part.weight * divisor)
+
+
+def _coefficient(part: Part) -> float:
+    return math.prod(factor.value for factor in part.factors if factor.depth != LEVEL) / part.averaged
+
+
+def _are_proportions(labels: Tensor | None, trials: float) -> bool:
+    """As in 10 * bce(z, successes / 10), where the factor belongs to the likelihood."""
+    return labels is not None and trials > 1.5 and not is_whole(labels.float()) and is_whole(labels.float() * trials)
 
 
 def _own_path(part: Part) -> tuple:
@@ -159,9 +187,11 @@ def _unit(part: Part, origins: Origins) -> Unit | None:
     return None if start is None else Unit(frozenset(range(start, len(part.path))))
 
 
-def _is_error(part: Part) -> bool:
-    name = kind(part.node)
-    return name in _ERRORS or (name in ("Pow", "Abs") and any(kind(n) in ("Sub", "Rsub") for n in inputs(part.node)))
+def _is_error(node: Node) -> bool:
+    """The size of a difference, however it is written."""
+    name, below = kind(node), inputs(node)
+    size = name in SIZES or (name == "Mul" and len(below) == 2)
+    return name in _ERRORS or (size and all(kind(n) in ("Sub", "Rsub") or _is_error(n) for n in below))
 
 
 def _is_normaliser(part: Part, from_batch: bool) -> bool:
@@ -172,21 +202,24 @@ def _is_normaliser(part: Part, from_batch: bool) -> bool:
     return shaped and not part.uneven and halves > 0.99 and math.isclose(halves, round(halves), rel_tol=1e-4)
 
 
-def _faults(part: Part, origins: Origins, whole: bool) -> list[str]:
+def _faults(part: Part, origins: Origins, whole: bool, labelled: bool) -> list[str]:
     """`whole` is whether a single number can be one datum's term."""
     name, below = kind(part.node), inputs(part.node)
     known = _is_likelihood(part, origins)
     reshaped = name in ("Pow", "Topk", "Sort", "Clamp", "Exp") or (name == "Mul" and len(below) > 1)
     of_logs = any(is_log_probability(node) or node in origins.likelihoods for node in below)
     of_logs |= name == "Mul" and {"Pow", "Log"} <= {kind(inner) for n in below for inner in (n, *inputs(n))}
-    # One level for all terms passes if it is one over a count, as in (loss * mask / mask.sum()).sum().
+    # One level for all terms passes if it comes of a count, as in (loss * mask / mask.sum()).sum() or / mask.mean().
     levels = [factor.value * part.count for factor in part.factors if factor.depth == LEVEL]
-    labels, uneven = part.soft_labels, part.uneven
+    counted = all(math.isclose(x, round(x) if x < part.count else part.shape.numel(), rel_tol=1e-3) for x in levels)
+    labels, uneven = part.soft_labels, part.uneven and not labelled
+    if part.counts is not None and part.counts.count_nonzero(-1).max() == 1:
+        uneven |= not origins.is_given(part.counts)  # One-hot labels that the step has weighted.
     if (ones_and_zeros := _written_out_labels(part, origins)) is not None:
         labels, total = ones_and_zeros[0], ones_and_zeros.sum(0)
         uneven |= bool(total.max() > 1.01 * total.min() and not ones_and_zeros.prod(0).any())
     found = {
-        WEIGHTS: uneven or (known and not all(math.isclose(x, round(x), rel_tol=1e-3) for x in levels)),
+        WEIGHTS: uneven or (known and not counted),
         HEADS: (known and part.learned_scale) or (name in NEGATIVE_LOGS and part.sign < 0),
         "weights each term by how well it is predicted, as a focal loss does": reshaped and of_logs and not known,
         "smooths its labels": _is_smoothed(part, labels, origins),
@@ -211,7 +244,7 @@ def _written_out_labels(part: Part, origins: Origins) -> Tensor | None:
 
 def _is_smoothed(part: Part, labels: Tensor | None, origins: Origins) -> bool:
     """The labels take two values, neither is 1, and the batch did not hold them so."""
-    if labels is None or not part.count:
+    if labels is None or not part.count or part.counts is not None:
         return False
     if kind(part.node) == "LogSoftmax":
         labels = labels[labels.sum(-1) > 0][:256]
@@ -225,7 +258,7 @@ def _is_smoothed(part: Part, labels: Tensor | None, origins: Origins) -> bool:
     ) or (low == high and kind(part.node) == "LogSoftmax")
 
 
-def _divisor(part: Part, scored: list[Part], origins: Origins, rows: int) -> tuple[float, list[Factor]]:
+def _divisor(part: Part, scored: list[Part], origins: Origins, rows: int, rule: Rule) -> tuple[float, list[Factor]]:
     """The counts that the terms were divided by, and the factors that are no counts."""
     rest, divisor = list(part.factors), part.averaged
 
@@ -249,14 +282,19 @@ def _divisor(part: Part, scored: list[Part], origins: Origins, rows: int) -> tup
             else:
                 divisor *= slots / divisor if slots in origins.sizes_asked else rows
     if (left := round(slots / divisor)) > 2:  # A 2 belongs to the Gaussian.
-        take(left, among=[factor for factor in rest if _is_whole_number(factor.source)])
+        taken = take(left, among=[factor for factor in rest if _is_whole_number(factor.source)])
+        if taken and _is_error(part.node) and [factor.value for factor in rest] == [0.5]:
+            rule.doubt = (
+                f"The training loss divides half a sum of squares by {left}, which may be the number of outputs or "
+                f"the noise variance. For the first, take .mean() over all outputs; for the second, write {left}.0."
+            )
     averaged = all(any(math.isclose(f.value * len(scored), 1, rel_tol=1e-4) for f in p.factors) for p in scored)
     # Half of a square, with no other factor, is a Gaussian and no average of two heads.
-    lone_square = len(rest) == 1 and kind(part.node) in ("Pow", "MseLoss")
+    lone_square = len(rest) == 1 and kind(part.node) in ("Pow", "MseLoss", "Mul")
     if (
         len(scored) > 1
         and averaged
-        and (not lone_square or (_is_error(part) and part.path[rest[0].depth] not in _own_path(part)))
+        and (not lone_square or (_is_error(part.node) and part.path[rest[0].depth] not in _own_path(part)))
     ):
         take(len(scored))
     return divisor, rest
@@ -278,7 +316,7 @@ def _targets(part: Part, origins: Origins) -> Tensor | None:
     ids = ids.flatten()
     if part.weights is not None and part.weights.numel() == len(ids):
         ids = ids[part.weights.flatten().to(ids.device) != 0]
-    return ids[ids >= FIRST_ID].cpu()
+    return ids[is_id(ids)].cpu()
 
 
 def _sharing_targets(targets: dict[int, Tensor | None]) -> list[list[int]]:

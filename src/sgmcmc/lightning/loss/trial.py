@@ -61,7 +61,7 @@ class Trial:
                 origins.mark(items)
             batch = rows.collate(items)
             if origins:
-                origins.mark(batch)
+                origins.mark(batch, len(indices))
             if rows.transferred:
                 return batch
             return private.transferred(self.trainer, self.module, batch)
