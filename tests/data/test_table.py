@@ -142,6 +142,10 @@ def test_a_quote_may_first_come_late():
         (";", ["1.234,5", "1\u202f000"], "2", {}, [1234.5, 1000]),
         (",", ["USD 1.50", "USD 20.00"], "2", {}, [1.5, 20]),
         (",", ["-$3", '"$1,200.50"'], "2", {}, [-3, 1200.5]),
+        (",", ["(5)", '"1,200.50"'], "2", {}, [-5, 1200.5]),
+        (",", ["($5.00)", "$7.00"], "2", {}, [-5, 7]),
+        (",", ["$  (5.00)", "$ -"], "2", {}, [-5, 0]),
+        (",", ["0", "2 years"], "2", {}, [0, 2]),
         (",", ["1 year", "2 years"], "2", {}, [1, 2]),
     ],
 )
@@ -175,12 +179,47 @@ def test_codes_and_ranges_are_categories(cells):
     ("layout", "part"),
     [
         *[(layout, 0) for layout in ("%F", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d-%b-%y", '"%A, %B %d, %Y"')],
+        *[("%Y%m%d", 0), ("%Y/%m/%d 7:00:00 AM GMT+1", 0.25), ("%F 6:00\u202fPM EST", 0.75)],
         *[("%Y年%m月%d日", 0), ("%FT08:00:00+02:00", 0.25), ("%m/%d/%Y 6:00 PM", 0.75)],
     ],
 )
 def test_dates_are_days(layout, part):
     table = read(with_column("sold", lambda k, row: DAYS[k].strftime(layout.replace("%F", "%Y-%m-%d"))))
     assert column(table, "sold") == pytest.approx([(day - date(1970, 1, 1)).days + part for day in DAYS], abs=1e-6)
+
+
+def varied(cell):
+    return "x,price\n" + "".join(f"{cell(k)},{k * k % 17}\n" for k in range(30))
+
+
+@pytest.mark.parametrize("layout", ["13:{:02}", "1:{:02} PM", "13:{:02}:00"])
+def test_times_are_hours(layout):
+    assert column(read(varied(layout.format)), "x") == pytest.approx(13 + np.arange(30) / 60)
+
+
+def test_births_are_in_the_past_and_a_stored_run_keeps_its_century():
+    table = read(varied(lambda k: f"1/31/{50 + k}"))
+    assert (np.diff(column(table, "x")) > 0).all() and "1940 to 2039" in notes(table)
+    del table.schema["last_year"]
+    assert column(read(None, schema=table.schema), "x")[0] == pytest.approx((date(2050, 1, 31) - date(1970, 1, 1)).days)
+
+
+def test_a_stored_target_of_text_stays_text():
+    first = read(varied(lambda k: ["(1)", "(2)"][k % 2]), target="x", categorical=["x"])
+    assert read(None, target="x", schema=first.schema).splits["train"].targets.tolist() == [0, 1] * 15
+
+
+def test_a_bare_fraction_is_not_taken_for_a_percentage():
+    with pytest.raises(SgmcmcError, match="a fraction or a percentage"):
+        predicted(read(varied("{}%".format)), "x\n0.05\n")
+
+
+def test_typed_answers_and_other_programs_missing_values():
+    assert read(varied(lambda k: "YNyn"[k % 4])).schema["columns"]["x"] == ["N", "Y"]
+    assert read(varied(lambda k: {3: "<NA>", 4: r"\N"}.get(k, k))).schema["rows"] == 28
+    assert "single row, which may be no data: Why?" in notes(
+        read(varied(lambda k: k % 2 if k else "Why?").replace("\n1,", "\nyes,"), target="x")
+    )
 
 
 def test_the_order_of_day_and_month_can_be_given_and_holds_for_new_rows():
@@ -208,6 +247,13 @@ def test_the_order_of_day_and_month_can_be_given_and_holds_for_new_rows():
         (CLEAN + "2400,60,Summe,", {}, "'Summe' marks a totals row"),
         ("x,price\n" + "".join(f"{k},{k * k}\n" for k in range(1, 7)) + "21,91", {}, "row 7 .*is a totals row"),
         ("g,price\n" + "a,1\na,2\nA total,3\n" * 4 + "b,0\n" * 3, {}, "row 3 .*totals row"),
+        (varied(float) + "14.5,8.07\n8.8,5.6\n", {}, "row 31 .*totals or means"),
+        (varied(float).replace("\n", "\n435,242\n", 1), {}, "row 1 .*totals or means"),
+        (CLEAN + "100,3,Median,5", {}, "'Median' marks a totals row"),
+        ("g,price\na,yes\nb,no\n" * 4, {}, "row 3 .*repeats the header"),
+        (varied(lambda k: f"${k}" if k else "TBD"), {}, "'TBD' is not a number"),
+        (varied(lambda k: f"24-01-{k + 1:02}"), {}, "may have the year first"),
+        (varied(lambda k: f"59:{k:02}" if k else "1:00:10"), {}, "'59:01' has two parts"),
         (with_column("gene", lambda k, row: ["Aa", "aa"][k % 2]), {}, "also spelt"),
         (with_column("sold", lambda k, row: f"01/{k % 12 + 1}/2024"), {}, "day or the month first.*data.day_first"),
         (with_column("sold", lambda k, row: f"2023-02-{k + 10}"), {}, "'2023-02-29' is not a date"),

@@ -1,5 +1,6 @@
 """The user's own table: numeric columns standardised, text columns as indicators."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sgmcmc.data.tables import categories, encoding, numbers, totals
+from sgmcmc.data.tables import categories, dates, encoding, numbers, totals
 from sgmcmc.data.tables.cells import MOST_CELLS, listed
 from sgmcmc.data.tables.collinearity import dependencies
 from sgmcmc.data.tables.file import Column, TableFile
@@ -63,6 +64,7 @@ class Table(TensorData):
         columns = [column for name, column in file.columns.items() if name not in ignored]
         if not self._stored:
             _check_size(self.path, len(file), len(columns))
+            totals.refuse_repeated_header([c for c in file.columns.values() if c.name not in file.unnamed])
             totals.refuse_labelled_ends([c for c in file.columns.values() if c.name not in as_text])
         target_format = self._set_aside_rows_without(target, survey)
         self.schema = schema = self._stored or self._describe(survey, target, columns)
@@ -92,7 +94,7 @@ class Table(TensorData):
         """Returns the target's format."""
         numeric = self.task == "regression" or "unit" in (self._stored or {})
         plain = numeric and target.name not in survey.as_text and numbers.all_numbers(target)  # Even 007.
-        form = {} if plain else survey.format_of(target)
+        form = {} if plain else None if _was_text(self._stored or {}) else survey.format_of(target)
         if numeric and form is None:
             raise DataError(f"The target {target.name!r} is text: use model=logistic_regression or model=mlp.")
         blank = "cell = ''" if target.name in survey.as_text else categories.MISSING_TEXT
@@ -115,6 +117,7 @@ class Table(TensorData):
             "delimiter": survey.file.delimiter,
             "decimal": self.decimal or (survey.file.delimiter and shown),
             "decimal_shown": shown,
+            "last_year": dates.LAST_YEAR,
         }
 
     def _read_targets(self, target: Column, form: dict[str, Any] | None, survey: Survey) -> np.ndarray:
@@ -210,6 +213,11 @@ class Table(TensorData):
 def _several(value: Any) -> list[Any]:
     """The command line may give one in place of a list."""
     return list(value) if np.iterable(value) and not isinstance(value, str) else [value]
+
+
+def _was_text(schema: dict[str, Any]) -> bool:
+    """Whether a stored run's target was text, whatever it would be taken for now."""
+    return not all(re.fullmatch(r"-?[\d.]+(e[+-]\d+)?", name) for name in schema.get("classes", ()))
 
 
 def _has_text_of(target: Column, schema: dict[str, Any]) -> bool:

@@ -35,7 +35,7 @@ def merge_spellings(column: Column, counts: Counter[str]) -> list[str]:
     merged = []
     for text in _commonest_first(counts):
         if (first := usual.setdefault(key := _plain(text), text)) != text:
-            if key.isalpha() and len(key) < 3 and key != "no":  # Aa and aa are different genotypes.
+            if key.isalpha() and len(key) < 3 and key not in ("no", "y", "n"):  # Aa and aa are different genotypes.
                 cure = "Use one spelling, or list the column in data.categorical to keep them apart"
                 column.refuse_text(text, f"is also spelt {first!r}. {cure}")
             counts[first] += counts.pop(text)

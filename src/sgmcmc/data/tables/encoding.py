@@ -34,14 +34,16 @@ def notation_of(file: TableFile, schema: Schema) -> numbers.Notation:
     if "decimal" not in schema:  # The first release took every point for a decimal point.
         return numbers.Notation(points_are_decimal=True)
     alike = file.delimiter == schema["delimiter"] and numbers.decimal_mark(file) in (None, schema["decimal_shown"])
-    return numbers.Notation(schema["decimal"] if alike else None)
+    return numbers.Notation(schema["decimal"] if alike else None, last_year=schema.get("last_year", 2068))
 
 
 def read_floats(column: Column, form: dict[str, Any], notation: numbers.Notation) -> np.ndarray:
+    if "hours" in form:
+        return dates.read_hours(column)
     if "day_first" not in form:
         return numbers.read_numbers(column, notation, form.get("unit"))
     shown = dates.shown_order(column)
-    return dates.read_dates(column, form["day_first"] if shown is None else shown)
+    return dates.read_dates(column, form["day_first"] if shown is None else shown, notation.last_year)
 
 
 def feature_names(schema: Schema, name: str) -> list[str]:

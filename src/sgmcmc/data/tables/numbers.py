@@ -6,7 +6,7 @@ import numpy as np
 
 from sgmcmc.data.tables.file import Column, TableFile, matches, quoted
 
-_NO_NUMBER = "na n/a n.a. nan null ? - -- – — . .. #n/a #na #div/0! #value! #num! #ref! #name? #null!"
+_NO_NUMBER = r"na n/a n.a. nan <na> nat \n null ? - -- – — . .. #n/a #na #div/0! #value! #num! #ref! #name? #null!"
 MISSING = f"lower(cell) IN ('', {', '.join(map(quoted, _NO_NUMBER.split()))})"
 PRESENT = f"NOT {MISSING}"
 LARGEST = 1e60  # The variance of a ratio of two such numbers is still a float.
@@ -22,25 +22,34 @@ IS_NUMBER = matches("|".join(_PATTERNS.values()))
 # Only a currency may stand in front: "zone 3" and "Q1" are names.
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|BRL|MXN|SEK|NOK|DKK|PLN|CZK|ZAR|KRW|Rs\.?|kr\.?"
 _AMOUNT = (
-    rf"^({_SIGN})({_CURRENCY})?\p{{Zs}}?({_SIGN}[.,]?\d(?:[\d.,{_GAP}]*\d)?(?:[eE][+-]?\d+)?)"
-    r"\p{Zs}?((?:[\pL\p{Sc}\p{So}%‰][\pL\p{No}/.]*)?)$"
+    rf"^({_SIGN})({_CURRENCY})?\p{{Zs}}*({_SIGN}[.,]?\d(?:[\d.,{_GAP}]*\d)?(?:[eE][+-]?\d+)?)"
+    r"\p{Zs}?((?:(?:sq\.? )?[\pL\p{Sc}\p{So}%‰][\pL\p{No}/.]*)?)$"
 )
-IS_AMOUNT = matches(_AMOUNT)
-_WITHOUT_UNIT = rf"regexp_replace(cell, {quoted(_AMOUNT)}, '\1\3')"
-UNIT = rf"regexp_replace(regexp_replace(cell, {quoted(_AMOUNT)}, '\2\4'), '(\pL\pL)s$', '\1')"  # Years are a year.
+# Accounts write -5 as (5), and $0 as $ -.
+_SIGNED = (
+    rf"CASE WHEN ends_with(cell, ')') THEN regexp_replace(cell, '^({_CURRENCY})?\p{{Zs}}*\((.+)\)$', '-\1\2') "
+    rf"WHEN ends_with(cell, '-') THEN regexp_replace(cell, '^({_CURRENCY})\p{{Zs}}*-$', '\10') ELSE cell END"
+)
+IS_AMOUNT = matches(_AMOUNT, _SIGNED)
+IN_BRACKETS = f"ends_with(cell, ')') AND {IS_AMOUNT}"
+_WITHOUT_UNIT = rf"regexp_replace({_SIGNED}, {quoted(_AMOUNT)}, '\1\3')"
+UNIT = rf"regexp_replace(regexp_replace({_SIGNED}, {quoted(_AMOUNT)}, '\2\4'), '(\pL\pL)s$', '\1')"  # Years: year.
 
 
 @dataclass(frozen=True)
 class Notation:
-    """What settles whether 1.651 is one or a thousand and more, where its own column does not."""
+    """What settles whether 1.651 is one or a thousand and more, where its own column does not, and 1/1/50's century."""
 
     decimal: str | None = None
     points_are_decimal: bool = False
+    last_year: int = 2068
 
 
 def read_numbers(column: Column, notation: Notation, unit: str | None = None) -> np.ndarray:
     """Floats, with NaN where a cell is missing."""
-    text = f"if({UNIT} = {quoted(unit)}, {_WITHOUT_UNIT}, cell)" if unit else "cell"
+    text = "cell" if unit is None else f"if({UNIT} = {quoted(unit)}, {_WITHOUT_UNIT}, cell)"
+    if unit == "%":  # A spreadsheet stores 5% as 0.05.
+        column.refuse_first(matches(r"-?0?[.,]\d*[1-9]\d*"), "may be a fraction or a percentage. Write it with %")
     if not (marks := _fitting_marks(column, text)):
         marks = [max(_PATTERNS, key=lambda mark: column.count(matches(_PATTERNS[mark], text)))]
         odd = f"{PRESENT} AND NOT {matches(_PATTERNS[marks[0]], text)}"

@@ -13,7 +13,7 @@ from sgmcmc.data.tables.file import Column, TableFile, matches
 from sgmcmc.data.tables.numbers import IS_AMOUNT, IS_NUMBER, MISSING, PRESENT, UNIT
 from sgmcmc.errors import DataError
 
-Format = dict[str, Any]  # Of a numeric column: nothing, its `unit`, or for dates `day_first`.
+Format = dict[str, Any]  # Of a numeric column: nothing, its `unit`, `hours`, or for dates `day_first`.
 
 _QUANTITY = f"{IS_AMOUNT} AND NOT {matches('[0-9.]+[A-Za-z]+')}"  # 1st and 2B are plainly names.
 FEW = 20  # Different values: more look like measurements, and fewer like categories.
@@ -47,23 +47,31 @@ class Survey:
         """None for text."""
         if column.name in self.as_text:
             return None
-        if numbers.all_numbers(column):
+        if numbers.all_numbers(column) and column.first(f"{PRESENT} AND NOT {dates.IS_DATE}"):
             if not column.first(f"starts_with(cell, '0') AND {matches('0[0-9]+')}"):
                 return {}
             self.note("Read as text, for their leading zeros", column.name)
             return None
         if dates.holds_dates(column):
             self.note("Dates, read as days since 1970", column.name)
+            if column.first(dates.SHORT_YEAR):
+                self.note(f"Years of two digits are {dates.LAST_YEAR - 99} to {dates.LAST_YEAR}", column.name)
+                if self.day_first is None:
+                    dates.refuse_year_first(column)
             return {"day_first": dates.shown_order(column) if self.day_first is None else self.day_first}
         present, plain, amounts = map(column.count, [PRESENT, IS_NUMBER, IS_AMOUNT])
+        if 2 * column.count(dates.IS_TIME) > present and column.count(dates.IS_TIME, "DISTINCT cell") > FEW:
+            self.note("Times, read as hours (1:30 is 1.5)", column.name)
+            return {"hours": True}
         if 2 * amounts < present:  # Text, unless it is one word that stands for most of a measurement's values.
             words = column.count(f"{PRESENT} AND NOT {IS_NUMBER}", "DISTINCT cell") if plain > FEW else None
             return {} if words == 1 and column.count(IS_NUMBER, "DISTINCT cell") > FEW else None
-        different, units = column.count(PRESENT, "DISTINCT cell"), column.count(IS_AMOUNT, f"DISTINCT {UNIT}")
-        all_have_one = amounts == present and not column.first(f"{IS_AMOUNT} AND {UNIT} = ''")
-        if all_have_one and (units == 1 or (units <= 3 and different > FEW)):
-            unit = column.values(UNIT)[column.values(IS_AMOUNT)][0]
-            self.note("Read as numbers, without their unit", f"{column.name} ({unit})")
+        different = column.count(PRESENT, "DISTINCT cell")
+        if (unit := _unit_of(column, present - amounts, different > FEW)) is not None:
+            if unit:
+                self.note("Read as numbers, without their unit", f"{column.name} ({unit})")
+            if column.first(numbers.IN_BRACKETS):
+                self.note("Numbers in brackets are negative", column.name)
             return {"unit": unit}
         if 2 * plain >= present and not _is_code(column, present - plain, present, different):
             return {}  # Reading it will name the cell that is no number.
@@ -95,6 +103,8 @@ class Survey:
                 f"identifier. The limit is {categories.MOST_LEVELS} classes, and half the rows: group its values."
             )
         self._merge_spellings(column, counts)
+        for name in [name for name, count in counts.items() if count == 1]:
+            self.note("Classes of a single row, which may be no data", name)
         return sorted(counts)
 
     def _is_label(self, column: Column) -> bool:
@@ -154,6 +164,16 @@ def _is_identifier(column: Column) -> bool:
         return False
     unique = column.count(PRESENT, "DISTINCT cell") == column.count(PRESENT)
     return unique and not column.first(matches(r"-?\d+[.,]\d*[1-9]\d*"))
+
+
+def _unit_of(column: Column, words: int, varied: bool) -> str | None:
+    """Empty for numbers that only have brackets. Among varied amounts, reading will name a stray word or unit."""
+    units = list(dict.fromkeys(column.values(UNIT)[column.values(f"{IS_AMOUNT} AND cell != '0'")]))
+    if words > varied * len(column.file) / 20 or not units:
+        return None
+    if units == [""]:
+        return "" if column.first(numbers.IN_BRACKETS) else None
+    return units[0] if all(units) and len(units) <= (3 if varied else 1) else None
 
 
 def _is_code(column: Column, odd: int, present: int, different: int) -> bool:
