@@ -66,6 +66,14 @@ def test_the_page_says_what_was_fitted_and_gives_every_coefficient(run):
     assert "strongest" in [panel.title for panel in chain_pictures.parameters(run).panels]
 
 
+def test_only_the_slopes_of_a_heteroscedastic_mean_share_the_axis(run):
+    job = ["data=csv", "data.path=t.csv", "data.target=y", "model.likelihood=heteroscedastic", "sampler=sghmc"]
+    train([*job, "trainer.max_steps=20", "sampler.compile=false", "hydra.run.dir=varying"])
+    forest = Forest(StoredRun(Path("varying"), None))
+    assert [row.name for row in forest.rows if row.bar] == [f"mean: {name}" for name in NAMES]
+    assert "softplus" in forest.meaning
+
+
 def test_pictures_of_a_table_that_has_changed_are_right_or_named(run, monkeypatch):
     monkeypatch.setattr(chain_pictures, "MOST_PARAMETERS", 1)
     before, (header, *rows) = page("run"), Path("t.csv").read_text("utf-8").splitlines()

@@ -46,7 +46,7 @@ class Forest:
 
 
 def typical_steps(run: StoredRun) -> dict[str, float]:
-    """What puts the coefficients on one axis: a numeric column's sd, or 1. An intercept or σ has no place on it."""
+    """What puts the coefficients on one axis: a numeric column's sd, or 1. An intercept or a spread has no place."""
     schema = run.schema
     if "features" not in schema:
         return dict.fromkeys(run.summary["parameters"], 1.0)
@@ -57,7 +57,8 @@ def typical_steps(run: StoredRun) -> dict[str, float]:
         )
         for name, scale in zip(schema["features"], schema["scales"], strict=True)
     }
-    steps |= {f"{outcome}: {name}": step for outcome in schema.get("classes", [])[1:] for name, step in steps.items()}
+    outcomes = schema.get("classes", [])[1:] or ["mean"]
+    steps |= {f"{outcome}: {name}": step for outcome in outcomes for name, step in steps.items()}
     named = {name: steps[name] for name in run.summary["parameters"] if name in steps}
     return named or dict.fromkeys(run.summary["parameters"], 1.0)
 
@@ -85,6 +86,8 @@ def _meaning(run: StoredRun) -> tuple[str, str]:
     elif str(run.target.get("likelihood")).startswith(("Poisson", "NegativeBinomial")):
         scale = f"the logarithm of the expected {target}"
     meaning = f"A coefficient is the change in {scale} for one unit of its column."
+    if str(run.target.get("likelihood")).startswith("Heteroscedastic"):
+        meaning += f" Those marked sd: are for softplus⁻¹(the noise's sd / the sd of {target}), and have no bar."
     if references := [f"{name}={levels[0]}" for name, levels in schema.get("columns", {}).items() if levels]:
         meaning += f" Categories are measured against {', '.join(references)}."
     return meaning, f"change in {scale}, for a category or for one sd of a numeric column"
