@@ -71,7 +71,7 @@ def read_hours(column: Column) -> np.ndarray:
         column.refuse_first(f"{PRESENT} AND cell NOT LIKE '%:%:%'", f"has two parts, and other times three. {cure}")
     texts, codes = column.distinct
     parts = [found and found.groups("") for found in map(_HOURS.fullmatch, texts)]
-    return 24 * np.array([int(p[0] or 0) + _part_of_day(*p[1:], "", "", "") if p else math.nan for p in parts])[codes]
+    return 24 * np.array([int(p[0] or 0) + _part_of_day(*p[1:]) if p else math.nan for p in parts])[codes]
 
 
 def read_dates(column: Column, day_first: bool | None, last_year: int) -> np.ndarray:
@@ -105,7 +105,9 @@ def _day(text: str, day_first: bool, last_year: int) -> int | None:
     return None
 
 
-def _part_of_day(hour: str, minute: str, second: str, half: str, sign: str, hours: str, minutes: str) -> float:
+def _part_of_day(
+    hour: str, minute: str, second: str, half: str, sign: str = "", hours: str = "", minutes: str = ""
+) -> float:
     """In UTC, if the time has an offset."""
     clock = int(hour) % 12 + 12 * (half.lower() == "pm") if half else int(hour)
     ahead = int(f"{sign}1") * (60 * int(hours or 0) + int(minutes or 0))
