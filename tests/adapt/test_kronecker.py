@@ -2,11 +2,20 @@
 
 import pytest
 import torch
-from helpers import Conjugate, Regression, assert_same_draws, bayesian_classifier, class_loader, fit, summary
+from helpers import (
+    Conjugate,
+    Regression,
+    StepByStep,
+    assert_same_draws,
+    bayesian_classifier,
+    class_loader,
+    fit,
+    summary,
+)
 from torch import nn
 
-from sgmcmc import BAOAB, HMC, SGHMC, Gaussian
-from sgmcmc.adapt import kronecker_tuner
+from sgmcmc import BAOAB, HMC, SGHMC, Auto, BayesianModule, Categorical, Gaussian
+from sgmcmc.adapt import choices, kronecker_tuner
 from sgmcmc.adapt.kronecker import Moments, kronecker_bytes, layers, unit_mass
 from sgmcmc.engine.mass import Coordinates
 from sgmcmc.engine.recorded.steps import RecordedSteps
@@ -122,3 +131,34 @@ def test_it_is_frozen_before_the_first_draw_and_the_plan_gives_its_memory(kernel
     first = coordinates(50)
     assert all(map(torch.equal, first, coordinates(80, ckpt_path="run/resume.ckpt"))) and summary()["steps"] == 80
     assert "The mass takes 0.1 MB of memory." in capsys.readouterr().out
+
+
+def mass_of_a_network(kernel=None, batch_size=16, **options):
+    module = BayesianModule(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)), Categorical(), Gaussian())
+    fit(module, class_loader(batch_size=batch_size), kernel, **{"steps": 50, "chains": 1, "samples": 4} | options)
+    return torch.load("run/resume.ckpt")["callbacks"]["Sampler"]["method"]["mass"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"steps": 49},
+        {"chains": 2},
+        {"batch_size": 60},
+        {"kernel": Auto(0.01)},
+        {"trainer": {"callbacks": [StepByStep()]}},
+    ],
+    ids=["short", "large", "full batch", "given lr", "Lightning's loop"],
+)
+def test_auto_takes_it_for_a_network_only_within_its_bounds(options, monkeypatch):
+    monkeypatch.setattr(choices, "KRONECKER_STEPS", 50)
+    monkeypatch.setattr(choices, "KRONECKER_LIMIT", 100)
+    assert mass_of_a_network(**options) != "kronecker"
+
+
+@pytest.mark.parametrize(("first", "then", "mass"), [(50, 1000, "kronecker"), (1000, 50, "diagonal")])
+def test_a_resumed_run_keeps_its_mass_whatever_the_default_has_become(first, then, mass, monkeypatch):
+    monkeypatch.setattr(choices, "KRONECKER_STEPS", first)
+    assert mass_of_a_network() == mass
+    monkeypatch.setattr(choices, "KRONECKER_STEPS", then)
+    assert mass_of_a_network(steps=60, ckpt_path="run/resume.ckpt") == mass and summary()["steps"] == 60

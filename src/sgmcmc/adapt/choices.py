@@ -8,6 +8,8 @@ from sgmcmc.functional import BATCHED_SIZE
 from sgmcmc.model.layers import is_deep
 
 LAPLACE_LIMIT = 500  # Parameters, up to which the Hessian is worth its cost.
+KRONECKER_LIMIT = 200_000  # Numbers of all chains together, up to which that mass is known to repay its slower steps.
+KRONECKER_STEPS = 3000  # A shorter run's warm-up may not settle it.
 
 
 class Style(NamedTuple):
@@ -25,6 +27,11 @@ def style_of(module: nn.Module, small: bool, resident: bool, gibbs: bool) -> Sty
         # Gibbs steps take heat for a wider prior, which widens the weights again.
         return Style(0.05 if gibbs else 0.3, mass_power=0.5)
     return Style(0.04, cycles=False, reshuffled=True) if resident and not small else Style(0.1)
+
+
+def suits_kronecker(module: nn.Module, numbers: int, batches: float, steps: int) -> bool:
+    """For a network on resident data, whose batches can be drawn independently, as discounting their noise needs."""
+    return is_deep(module) and numbers <= KRONECKER_LIMIT and batches > 1 and steps >= KRONECKER_STEPS
 
 
 def usual_chains(size: int, batch_size: int, identifiable: bool) -> int:

@@ -1,6 +1,7 @@
 """One run: settings made into a plan and a chain, new or resumed."""
 
 import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -172,6 +173,8 @@ class Run:
         chains = saved["method"]["chains"] if saved else chains
         self.weights = Weights(prior, settings.chains or chains, settings.temperature)
         self.chance = random_layers(module) + ["augmentation"] * self.workload.augmented
+        if self.automatic and settings.mass is None and self._takes_kronecker(data is not None, saved):
+            settings = self.settings = replace(settings, mass="kronecker")
         self.target = None
         if data is not None:
             assert isinstance(module, BayesianModule) and batch_size
@@ -181,6 +184,18 @@ class Run:
             position = self.weights.position
             order = BatchOrder(len(data), batch_size, self.seed, len(position), independent, position.device)
             self.target = ResidentTarget(module, self.weights, data.to(position.device), order)
+
+    def _takes_kronecker(self, resident: bool, saved: dict[str, Any]) -> bool:
+        """Whether that is Auto's mass. It sets each direction's step, so none of the user's may be given."""
+        settings, workload = self.settings, self.workload
+        if saved:
+            return saved["method"]["mass"] == "kronecker"
+        assert isinstance(settings.kernel, Auto)
+        given = settings.kernel.lr or settings.schedule or settings.control_variates
+        if given or settings.kernel.given_momentum is not None or self.identifiable or self.chance or not resident:
+            return False
+        steps = first_horizon(settings, workload, quick=False)
+        return choices.suits_kronecker(self.module, self.weights.position.numel(), workload.batches, steps)
 
     def _scatter(self, potential: Potential) -> Laplace | None:
         """Start the chains apart, unless the weights are trained ones. Returns the one mode that they all lead to."""
