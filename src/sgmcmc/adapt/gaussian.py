@@ -55,7 +55,7 @@ def fit_laplace(target: ResidentTarget, potential: Potential, temperature: float
     energy_of, num_data = partial(exact, target, potential), potential.num_data
     starts = target.weights.position.unique(dim=0)
     starts = starts[energy_of(starts)[0].argsort()]
-    starts = starts[:: math.ceil(len(starts) / (8 if num_data * starts.shape[1] < 1e6 else 2))]
+    starts = starts[:: math.ceil(len(starts) / (16 if num_data * starts.shape[1] < 1e5 else 4))]
     unit = torch.eye(starts.shape[1]).to(starts)
     laplace = _curvature(energy_of, _descend(energy_of, starts[:1], unit, num_data), num_data)
     if laplace is None or not energy_of(laplace.mode)[0].isfinite():  # Its last Newton step may leave the support.
