@@ -66,7 +66,7 @@ class _Point(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         try:
-            value = self.log_prob(self.theta)
+            value: Tensor | float = self.log_prob(self.theta)
         except ValueError as error:
             if "within the support" not in str(error):
                 raise

@@ -84,7 +84,7 @@ class _OneLogit(distributions.Categorical):
         Distribution.__init__(self, logit.shape, validate_args=False)
 
     @property
-    def logits(self) -> Tensor:  # type: ignore[override]
+    def logits(self) -> Tensor:
         return functional.logsigmoid(torch.stack([-self._logit, self._logit], -1))
 
     @property
