@@ -16,6 +16,7 @@ from sgmcmc.cli import ranks
 from sgmcmc.cli.train import train
 from sgmcmc.errors import SgmcmcError
 
+pytestmark = pytest.mark.processes
 JOB = ["sampler=sghmc", "sampler.chains=1", "trainer.max_steps=60", "data.batch_size=10", "model.prior=gaussian_gamma"]
 STRANGER = """
 import os, signal, sys, pytorch_lightning as pl, torch

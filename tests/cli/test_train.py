@@ -288,6 +288,7 @@ def test_init_from_starts_every_chain_there_and_can_centre_the_prior():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.processes
 def test_killing_and_resuming_changes_no_sample():
     subprocess.run([sys.executable, ROOT / "scripts/kill_and_resume.py", "--kills=2"], check=True)
 

@@ -116,6 +116,7 @@ for size in (3, 2):
 """
 
 
+@pytest.mark.processes
 def test_ddps_repeated_rows_have_no_weight(monkeypatch):
     """The repeated row shares a batch of three, and is alone in a batch of two."""
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "tests"), str(Path(__file__).parent)]))

@@ -55,6 +55,8 @@ def resolved(composed: DictConfig, hydra_config: Any) -> Config:
     elif all(trainer[length] is None for length in LENGTHS):
         trainer |= {"max_steps": tuned["steps"]} if tuned["steps"] else {"max_epochs": tuned["epochs"]}
     del config["swept"]
+    if config["model"].get("likelihood", "") is None:  # A `_target_` of the user's own need not take it.
+        del config["model"]["likelihood"]
     check_number("lr_factor", factor := config.pop("lr_factor"), above=0)
     if factor != 1:
         kernel = config["sampler"].get("kernel") or {}
