@@ -7,7 +7,7 @@ chains: ${tuned.chains}
 samples: null  # kept for each chain
 burn_in: null  # a fraction of the run
 same_start: null
-mass: null  # tensor, diagonal or dense
+mass: null  # tensor, diagonal, kronecker or dense
 control_variates: null
 compile: null
 parameters: null  # name patterns, such as ["head.*"]
