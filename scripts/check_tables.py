@@ -69,7 +69,7 @@ def against_nuts(run):
     )
     nuts.run(jax.random.key(0))
     theirs, posterior = np.asarray(nuts.get_samples()["weights"]), Posterior.load(run)
-    ours = np.column_stack([posterior.draws(name).flatten(0, 1).flatten(1) for name in ("weight", "bias")])
+    ours = np.column_stack([posterior.draws(f"network.{name}").flatten(0, 1).flatten(1) for name in ("weight", "bias")])
     mean, sd = np.abs(ours.mean(0) - theirs.mean(0)) / theirs.std(0), np.abs(ours.std(0) / theirs.std(0) - 1)
     return f"; NUTS: means within {mean.max():.3f} sd, sds within {sd.max():.1%}"
 
