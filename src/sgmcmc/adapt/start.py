@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc.engine.potential import Potential
-from sgmcmc.engine.target import ResidentTarget, exact
+from sgmcmc.engine.target import Target, exact
 from sgmcmc.engine.weights import Weights
 from sgmcmc.errors import SettingError
 from sgmcmc.seeds import Seeds, numpy_generator, preserved_randomness
@@ -45,7 +45,7 @@ def scattered(starts: Tensor, weights: Weights, seed: int, identifiable: bool) -
     return starts
 
 
-def within_support(starts: Tensor, target: ResidentTarget, potential: Potential, seed: int) -> Tensor:
+def within_support(starts: Tensor, target: Target, potential: Potential, seed: int) -> Tensor:
     """With any start at which the density is zero drawn again: around the others, or else around itself."""
     starts, random = starts.clone(), numpy_generator(seed, "support")
     around = starts[0].clone()
@@ -61,7 +61,7 @@ def within_support(starts: Tensor, target: ResidentTarget, potential: Potential,
     )
 
 
-def settled(starts: Tensor, target: ResidentTarget, potential: Potential) -> Tensor:
+def settled(starts: Tensor, target: Target, potential: Potential) -> Tensor:
     """With each start moved downhill until it is about as likely as the first, since a given step is meant for that.
 
     Unlike a move towards the first start, this keeps a chain in its own basin.

@@ -1,4 +1,4 @@
-"""Losses and gradients of a BayesianModule on data that are resident on its device."""
+"""What kernels and adapters may ask of the data: losses and gradients at positions of their choosing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,61 +19,27 @@ from sgmcmc.model.bayesian import BayesianModule
 Anchor = tuple[Tensor, Tensor]
 
 
-class ResidentTarget:
-    """Losses are means over data, less the non-Gaussian log priors / N. Gradients count in minibatches' worth."""
+class Target:
+    """Gradients at any position, on a batch or on all the data. A subclass defines `minibatch` and `full`.
 
-    def __init__(self, module: BayesianModule, weights: Weights, data: Split, order: BatchOrder) -> None:
-        self.module, self.weights, self.data, self.order = module, weights, data, order
-        self._gradients = Gradients(weights, module.loss, len(data))
-        self.full_batch = order.batch_size == len(data) and not data.augment
-        self.chunks = data.chunks()
+    Losses are means over data, less the non-Gaussian log priors / N. Gradients count in minibatches' worth.
+    """
+
+    def __init__(self, weights: Weights, order: BatchOrder, full_batch: bool) -> None:
+        self.weights, self.order, self.full_batch = weights, order, full_batch
         self.state = BatchState()
 
     def minibatch(self, position: Tensor, anchor: Anchor | None = None) -> tuple[Tensor, ...]:
-        """Each chain's loss and gradient on its next batch."""
-        batch = self.gather(None if self.full_batch else self.order[self.state.batches])
-        self.count_batches(1, bool(anchor))
-        return self.on_batch(position, *batch, anchor=anchor)
+        """Each chain's loss and gradient on its next batch, with the control variate if there is an anchor."""
+        raise NotImplementedError
 
-    def gather(self, rows: Tensor | None) -> tuple[Tensor, ...]:
-        """Inputs and targets whose first axes are those of `rows`; or all the data."""
-        if rows is None:
-            return self.data.inputs, self.data.targets
-        return tuple(part.unflatten(0, rows.shape) for part in self.data.training_batch(rows.flatten()))
+    def full(self, position: Tensor, differentiate: bool = True) -> tuple[Tensor, ...]:
+        """The loss, in float64, and its gradient on all the data. `position` may have any number of rows."""
+        raise NotImplementedError
 
     def count_batches(self, count: int, anchored: bool = False) -> None:
         self.state.batches += count
         self.state.gradients += count * len(self.weights.position) * (2 if anchored or self.state.anchor else 1)
-
-    def on_batch(
-        self,
-        position: Tensor,
-        inputs: Tensor,
-        targets: Tensor,
-        *,
-        traceable: bool = False,
-        anchor: Anchor | None = None,
-    ) -> tuple[Tensor, ...]:
-        """With the control variate, if there is an anchor."""
-        gradients = self._gradients.batched if traceable else self._gradients
-        if not (anchor := anchor or self.state.anchor):
-            return gradients(position, inputs, targets, self.full_batch, True)
-        point, exact = anchor
-        both = [torch.cat(pair) for pair in [(position, point), (inputs, inputs), (targets, targets)]]
-        losses, gradient = gradients(both[0], both[1], both[2], False, True)
-        here, there = gradient.chunk(2)
-        return losses[: len(here)], (here - there).add_(exact)
-
-    def full(self, position: Tensor, differentiate: bool = True) -> tuple[Tensor, ...]:
-        """The loss, in float64, and its gradient on all the data. `position` may have any number of rows."""
-        self.state.gradients += differentiate * len(position) * self.order.per_pass
-        totals: list[Tensor] = []
-        with eval_mode(self.module):
-            for inputs, targets in self.chunks:
-                loss, *gradient = self._gradients(position, inputs, targets, True, differentiate)
-                parts = [part * (len(targets) / len(self.data)) for part in (loss.double(), *gradient)]
-                totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
-        return tuple(totals)
 
     def anchor_at(self, point: Tensor) -> Anchor | None:
         """For control variates around a point: one row for all chains, or one for each."""
@@ -97,6 +63,55 @@ class ResidentTarget:
             squares += difference.square()
         return (squares - total.square() / batches) / (batches - 1)
 
+
+class ResidentTarget(Target):
+    """A BayesianModule's, on data that are resident on its device."""
+
+    def __init__(self, module: BayesianModule, weights: Weights, data: Split, order: BatchOrder) -> None:
+        super().__init__(weights, order, order.batch_size == len(data) and not data.augment)
+        self.module, self.data, self.chunks = module, data, data.chunks()
+        self._gradients = Gradients(weights, module.loss, len(data))
+
+    def minibatch(self, position: Tensor, anchor: Anchor | None = None) -> tuple[Tensor, ...]:
+        batch = self.gather(None if self.full_batch else self.order[self.state.batches])
+        self.count_batches(1, bool(anchor))
+        return self.on_batch(position, *batch, anchor=anchor)
+
+    def gather(self, rows: Tensor | None) -> tuple[Tensor, ...]:
+        """Inputs and targets whose first axes are those of `rows`; or all the data."""
+        if rows is None:
+            return self.data.inputs, self.data.targets
+        return tuple(part.unflatten(0, rows.shape) for part in self.data.training_batch(rows.flatten()))
+
+    def on_batch(
+        self,
+        position: Tensor,
+        inputs: Tensor,
+        targets: Tensor,
+        *,
+        traceable: bool = False,
+        anchor: Anchor | None = None,
+    ) -> tuple[Tensor, ...]:
+        """With the control variate, if there is an anchor."""
+        gradients = self._gradients.batched if traceable else self._gradients
+        if not (anchor := anchor or self.state.anchor):
+            return gradients(position, inputs, targets, self.full_batch, True)
+        point, exact = anchor
+        both = [torch.cat(pair) for pair in [(position, point), (inputs, inputs), (targets, targets)]]
+        losses, gradient = gradients(both[0], both[1], both[2], False, True)
+        here, there = gradient.chunk(2)
+        return losses[: len(here)], (here - there).add_(exact)
+
+    def full(self, position: Tensor, differentiate: bool = True) -> tuple[Tensor, ...]:
+        self.state.gradients += differentiate * len(position) * self.order.per_pass
+        totals: list[Tensor] = []
+        with eval_mode(self.module):
+            for inputs, targets in self.chunks:
+                loss, *gradient = self._gradients(position, inputs, targets, True, differentiate)
+                parts = [part * (len(targets) / len(self.data)) for part in (loss.double(), *gradient)]
+                totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
+        return tuple(totals)
+
     def redraw_likelihood(self, temperature: float, random: np.random.Generator) -> None:
         with evaluating(self.module):
             for chain in range(len(self.weights.position)):
@@ -109,7 +124,7 @@ class KernelView:
 
     loss: Tensor
 
-    def __init__(self, target: ResidentTarget, potential: Potential, coordinates: Coordinates | None = None) -> None:
+    def __init__(self, target: Target, potential: Potential, coordinates: Coordinates | None = None) -> None:
         self.target, self.potential, self.coordinates = target, potential, coordinates
 
     def energy(self, position: Tensor) -> Tensor:
@@ -124,8 +139,8 @@ class KernelView:
         return self.coordinates.pull_back(gradient) if self.coordinates else gradient
 
 
-def exact(target: ResidentTarget, potential: Potential, position: Tensor) -> tuple[Tensor, Tensor]:
+def exact(target: Target, potential: Potential, position: Tensor) -> tuple[Tensor, Tensor]:
     """U and ∇U on all the data, for any number of rows."""
-    parts = [(rows, *target.full(rows)) for rows in position.split(max(64, 2**18 // len(target.data)))]
+    parts = [(rows, *target.full(rows)) for rows in position.split(max(64, 2**18 // target.order.rows))]
     energies = [potential.energy(rows, loss) for rows, loss, _ in parts]
     return torch.cat(energies), torch.cat([potential.gradient(rows, gradient) for rows, _, gradient in parts])
