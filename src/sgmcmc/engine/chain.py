@@ -174,7 +174,10 @@ class Chain:
         if changes is None:
             return
         state, setup = self.state, self.setup
-        if changes.position is not None or changes.root is not None:
+        if changes.scales is not None:
+            state.prior.scales = changes.scales
+            setup.potential.spread_precisions()
+        if changes.position is not None or changes.root is not None or changes.scales is not None:
             state.position.copy_(self.point() if changes.position is None else changes.position)
             self._set_coordinates(changes.root, changes.dense)
             if changes.basis and state.coordinates:
@@ -248,7 +251,9 @@ class Chain:
         for adapter in adapters:
             if changes := adapter.observe(self.setup, self._about_to_step(gradient)):
                 at_proposal = self.setup.kernel.point(self.state.kernel) is not self.state.kernel.position
-                moved |= changes.position is not None or (changes.root is not None and at_proposal)
+                moved |= changes.position is not None or (
+                    at_proposal and (changes.root is not None or bool(changes.scales))
+                )
                 self.apply(changes)
         return moved
 

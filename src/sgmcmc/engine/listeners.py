@@ -55,6 +55,7 @@ class Changes:
         anchor: The point around which control variates are taken.
         quiet_until: The step before which there is no noise.
         basis: New axes for a diagonal `root`, which the chain then owns.
+        scales: The prior's std for each of the layers in `Potential.learned`.
     """
 
     step_size: float | None = None
@@ -66,6 +67,7 @@ class Changes:
     anchor: Tensor | None = None
     quiet_until: int | None = None
     basis: Basis | None = None
+    scales: list[float] | None = None
 
 
 class Adapter:

@@ -10,7 +10,7 @@ from torch import Tensor
 from sgmcmc.engine.state import PriorState
 from sgmcmc.engine.weights import Weights
 from sgmcmc.functional import Tensors
-from sgmcmc.model.priors import GaussianGamma
+from sgmcmc.model.priors import GaussianGamma, layers_of
 from sgmcmc.seeds import preserved_randomness
 
 
@@ -23,13 +23,17 @@ class Potential:
         forms = {name: form for group in groups for name, form in (group.gaussian or {}).items()}
         laws = {name: law for group in groups if (law := group.prior.gibbs) for name in group.names}
         self.gibbs_laws = {name: laws[name] for name in weights.shapes if name in laws}
+        self._learning = [layers_of(group.names) for group in groups if getattr(group.prior, "std", 0) == "auto"]
+        self.learned = [layer for layers in self._learning for layer in layers]  # Those whose scale is learned.
         names = list(weights.shapes)
         held = [place for place, name in enumerate(names) if torch.as_tensor(forms.get(name, (0, 0))[1]).any()]
         first, stop = (held[0], held[-1] + 1) if held else (0, 0)
         self._names, self._sizes = names[first:stop], weights.sizes[first:stop]
         self._covered = slice(sum(weights.sizes[:first]), sum(weights.sizes[:stop]))
         mean, precision = (self._joined({name: form[part] for name, form in forms.items()}) for part in (0, 1))
-        self.precision = precision.expand(len(position), sum(self._sizes)).clone() if laws else precision
+        self.precision = (
+            precision.expand(len(position), sum(self._sizes)).clone() if laws or self.learned else precision
+        )
         precisions = position.new_tensor([[law.precision for law in self.gibbs_laws.values()]] * len(position))
         self.state = PriorState(mean if mean.any() else None, precisions)
 
@@ -46,6 +50,18 @@ class Potential:
         return (
             energy + (self._offsets(position).double().square() * self.precision).sum(1) / 2 if self._names else energy
         )
+
+    def fixed_prior_energy(self, position: Tensor) -> Tensor:
+        """The Gaussian priors' part of U, or 0 if their precisions change."""
+        zero = position.new_zeros(len(position))
+        return zero if self.gibbs_laws or self.learned else self.energy(position, zero)
+
+    def prior_text(self) -> str:
+        """With the learned scales, once there are any, in place of each "auto"."""
+        text, scales = self.weights.prior.text, iter(self.state.scales)
+        for layers in self._learning if self.state.scales else []:
+            text = text.replace("std='auto'", f"std={tuple(next(scales) for _ in layers)}", 1)
+        return text
 
     def prior_curvature(self, position: Tensor) -> Tensor:
         """The whole prior's curvature at every coordinate: exact for Gaussians, and estimated for the rest."""
@@ -68,10 +84,13 @@ class Potential:
         return {f"precision/{n}": value for n, value in zip(self.gibbs_laws, self.state.precisions.T, strict=True)}
 
     def spread_precisions(self) -> None:
-        if self.gibbs_laws:
+        if self.gibbs_laws or self.state.scales:
             parts = dict(zip(self._names, self.precision.split(self._sizes, 1), strict=True))
             for name, value in zip(self.gibbs_laws, self.state.precisions.T, strict=True):
                 parts[name].copy_(value.unsqueeze(1))
+            for layer, scale in zip(self.learned, self.state.scales, strict=False):
+                for name in layer:
+                    parts[name].fill_(scale**-2)
 
     def _offsets(self, position: Tensor) -> Tensor:
         covered = position[:, self._covered]

@@ -1,6 +1,6 @@
 """All that a checkpoint needs of the chains, as data."""
 
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from torch import Tensor
@@ -12,10 +12,14 @@ from sgmcmc.kernels import State
 
 @dataclass
 class PriorState:
-    """`mean` is that of the Gaussian priors, unless it is 0. `precisions` are the Gibbs steps': [chains, tensors]."""
+    """`mean` is that of the Gaussian priors, unless it is 0. `precisions` are the Gibbs steps': [chains, tensors].
+
+    `scales` are the stds that the warm-up has learned, one for each layer.
+    """
 
     mean: Tensor | None
     precisions: Tensor
+    scales: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -48,12 +52,12 @@ def as_data(record: Any) -> Any:
     """Nested dataclasses as dicts, which load weights-only. Tensors are not copied."""
     if not is_dataclass(record):
         return record
-    return {field.name: as_data(getattr(record, field.name)) for field in fields(record)}
+    return {part.name: as_data(getattr(record, part.name)) for part in fields(record)}
 
 
 def restore(record: Any, data: dict[str, Any]) -> None:
     """The reverse of `as_data`, into a record that exists. A field that `data` lacks keeps its value."""
-    for name in (field.name for field in fields(record) if field.name in data):
+    for name in (part.name for part in fields(record) if part.name in data):
         if is_dataclass(getattr(record, name)):
             restore(getattr(record, name), data[name])
         else:

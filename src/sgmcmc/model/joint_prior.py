@@ -12,7 +12,7 @@ from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.distribution_priors import PriorLike
 from sgmcmc.model.distributions import unvalidated
 from sgmcmc.model.prior_choice import Group, choose_prior, grouped, own_terms
-from sgmcmc.model.priors import Prior
+from sgmcmc.model.priors import Gaussian, Prior
 
 EDGE = 15  # In a simplex or a matrix, a free number beyond this stands for a value on the boundary.
 
@@ -24,9 +24,11 @@ class JointPrior:
     An embedding's padding row is no parameter, so with `hold_padding` it has no free numbers.
     """
 
-    def __init__(self, module: nn.Module, given: PriorLike | None, hold_padding: bool = True) -> None:
+    def __init__(
+        self, module: nn.Module, given: PriorLike | None, hold_padding: bool = True, default: Prior | None = None
+    ) -> None:
         self.module, self._own_terms = module, own_terms(module)
-        patterns, self.text = choose_prior(module, given)
+        patterns, self.text = choose_prior(module, given, default or Gaussian())
         self._prefix = "network." if isinstance(module, BayesianModule) else ""
         values = {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
         self._frozen = {name: p.detach() for name, p in module.named_parameters() if name not in values}

@@ -14,7 +14,7 @@ from sgmcmc.errors import SettingError
 from sgmcmc.functional import Tensors
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.distribution_priors import PriorLike, by_pattern
-from sgmcmc.model.priors import Flat, Gaussian, Prior
+from sgmcmc.model.priors import Flat, Prior
 
 
 @dataclass
@@ -50,7 +50,7 @@ def _calls(outer: Any, inner: Any) -> bool:
     return inner.__name__ in getattr(getattr(outer, "__code__", None), "co_names", ())
 
 
-def choose_prior(module: nn.Module, given: PriorLike | None) -> tuple[dict[str, Prior], str]:
+def choose_prior(module: nn.Module, given: PriorLike | None, default: Prior) -> tuple[dict[str, Prior], str]:
     """The priors by pattern, and the plan's words for them."""
     own, methods = getattr(module, "prior", None), log_prior_methods(module)
     meant = isinstance(module, BayesianModule) or isinstance(own, Prior)  # Elsewhere it may be a latent variable's.
@@ -71,7 +71,7 @@ def choose_prior(module: nn.Module, given: PriorLike | None) -> tuple[dict[str, 
         return by_pattern(Flat()), "the module's log_prior()"
     if not found:
         _refuse_unused_priors(module)
-    chosen = next(iter(found.values()), Gaussian())
+    chosen = next(iter(found.values()), default)
     patterns = by_pattern(chosen)
     text = "; ".join(f"{pattern}: {prior}" for pattern, prior in patterns.items())
     return patterns, text.removeprefix("*: ") if len(patterns) == 1 else text
@@ -115,8 +115,7 @@ def grouped(module: nn.Module, patterns: dict[str, Prior], values: Tensors) -> l
         if names := [name for name in left if name in claimed]:
             left = {name: None for name in left if name not in claimed}
             prior = _on_device(prior, values[names[0]].device)
-            forms = {name: prior.as_gaussian(values[name]) for name in names}
-            groups.append(Group(prior, names, None if None in forms.values() else forms))
+            groups.append(Group(prior, names, prior.gaussian_forms({name: values[name] for name in names})))
     if left:
         missing = ", ".join(name.removeprefix("network.") for name in list(left)[:12])
         raise SettingError(f"No pattern of the prior matches {missing}. Add one, or '*' for all the rest.")

@@ -1,11 +1,11 @@
 """Priors on named tensors. They describe; `model.joint_prior` puts them together, and the engine applies them."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from sgmcmc.errors import check_count, check_number
+from sgmcmc.errors import SettingError, check_count, check_number
 
 if TYPE_CHECKING:  # The command line checks a prior's settings before it imports torch.
     import numpy as np
@@ -38,6 +38,11 @@ class Prior:
         """
         return None
 
+    def gaussian_forms(self, initial: "Mapping[str, Tensor]") -> "dict[str, Any] | None":
+        """`as_gaussian` for all the tensors that this prior covers, unless one has no such form."""
+        forms = {name: self.as_gaussian(tensor) for name, tensor in initial.items()}
+        return None if None in forms.values() else forms
+
     @property
     def gibbs(self) -> "GaussianGamma | None":
         """The law of each tensor's precision, if Gibbs steps are to redraw it."""
@@ -60,24 +65,51 @@ class Gaussian(Prior):
     """Independent N(mean, std²) on every number.
 
     Args:
-        std: A number; or "fan_in", for 1 / sqrt(the inputs of a unit) in a weight matrix and 1 in any other tensor.
+        std: A number, or a list with one for each layer. Or "auto", for a scale for each layer that the warm-up learns
+            from the data. Or "fan_in", for 1 / sqrt(the inputs of a unit) in a weight matrix and 1 in any other tensor.
         mean: A number; or "initial", for the weights at the start.
     """
 
-    std: float | str = 1.0
+    std: float | Sequence[float] | str = 1.0
     mean: float | str = 0.0
 
     def __post_init__(self) -> None:
-        if self.std != "fan_in":
-            check_number("the prior's std, unless it is 'fan_in',", self.std, above=0)
-            vars(self)["std"] = float(self.std)  # Runs compare their priors as text.
+        if self.std not in ("fan_in", "auto"):
+            is_list = isinstance(self.std, Sequence) and not isinstance(self.std, str)
+            stds: Any = self.std if is_list else [self.std]
+            for std in stds:
+                check_number("the prior's std, unless it is 'auto' or 'fan_in',", std, above=0)
+            vars(self)["std"] = tuple(map(float, stds)) if is_list else float(stds[0])  # Runs compare priors as text.
         if self.mean != "initial":
             check_number("the prior's mean, unless it is 'initial',", self.mean)
             vars(self)["mean"] = float(self.mean)
 
     def as_gaussian(self, initial: "Tensor") -> "tuple[Tensor | float, float]":
-        precision = math.prod(initial.shape[1:]) if isinstance(self.std, str) else self.std**-2
-        return initial if isinstance(self.mean, str) else self.mean, precision
+        """A scale that is to be learned starts at 1."""
+        fan_in = math.prod(initial.shape[1:]) if self.std == "fan_in" else 1.0
+        return initial if isinstance(self.mean, str) else self.mean, self.std**-2 if isinstance(
+            self.std, float
+        ) else fan_in
+
+    def gaussian_forms(self, initial: "Mapping[str, Tensor]") -> dict[str, Any] | None:
+        if not isinstance(self.std, tuple):
+            return super().gaussian_forms(initial)
+        if len(layers := layers_of(initial)) != len(self.std):
+            names = ", ".join(layer[0].removeprefix("network.") for layer in layers)
+            raise SettingError(f"The prior has {len(self.std)} stds for {len(layers)} layers: {names}.")
+        stds = {name: std for layer, std in zip(layers, self.std, strict=True) for name in layer}
+        return {name: replace(self, std=std).as_gaussian(initial[name]) for name, std in stds.items()}
+
+
+def layers_of(names: Iterable[str]) -> list[list[str]]:
+    """Each tensor is a layer, but a bias goes with the weight before it."""
+    layers: list[list[str]] = []
+    for name in names:
+        if name.endswith("bias") and layers[-1:] == [[name.removesuffix("bias") + "weight"]]:
+            layers[-1].append(name)
+        else:
+            layers.append([name])
+    return layers
 
 
 @dataclass(frozen=True)

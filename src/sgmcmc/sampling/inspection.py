@@ -41,7 +41,7 @@ def log_densities(weights: Weights, potential: Potential, batches: dict[str, Any
     points = torch.from_numpy(random.normal(size=(2, weights.size)) * [[0.02], [0.7 if weights.size < 5000 else 0.05]])
     points, found = points.to(weights.position), {}
     with undone(module, weights.own_buffers()), torch.no_grad(), eval_mode(module):
-        gaussian = [0.0] * 2 if potential.gibbs_laws else potential.energy(points, points.new_zeros(2)).tolist()
+        gaussian = potential.fixed_prior_energy(points).tolist()
         found["prior"] = [
             float(weights.log_prior(point)) - energy for point, energy in zip(points, gaussian, strict=True)
         ]

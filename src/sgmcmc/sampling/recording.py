@@ -73,15 +73,18 @@ def open_store(run: Run, directory: Path, run_id: str | None, restart: bool) -> 
             raise SettingError(f"This run has draws from a plan of {writer.manifest['steps']} steps: ask for as many.")
     writer.update_manifest(**planned)
     initial_buffers |= writer.fixed(buffers.__contains__)
-    run.chain.observers.append(_Storing(writer))
+    run.chain.observers.append(_Storing(writer, run))
     return writer
 
 
 @dataclass
 class _Storing(Observer):
     writer: store.Writer
+    run: Run
 
     def on_draw(self, index: int, draw: Tensors) -> None:
+        if not index and self.run.chain.setup.potential.learned:
+            self.writer.update_manifest(learned_prior=self.run.prior_text)
         self.writer.append(index, draw)
 
 

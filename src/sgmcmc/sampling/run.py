@@ -1,7 +1,6 @@
 """One run: settings made into a plan and a chain, new or resumed."""
 
 import copy
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,19 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from sgmcmc.adapt import choices, start
-from sgmcmc.adapt.adjusted import AdjustedTuner
-from sgmcmc.adapt.anchor import LearnAnchor
-from sgmcmc.adapt.gaussian import GaussianTuner, Laplace, fit_laplace
-from sgmcmc.adapt.gradient_noise import LearnNoise, discounting
-from sgmcmc.adapt.kronecker import LearnKronecker
-from sgmcmc.adapt.kronecker_tuner import KroneckerTuner
-from sgmcmc.adapt.mass import LearnMass, given_root
-from sgmcmc.adapt.online import OnlineTuner
+from sgmcmc.adapt import start
+from sgmcmc.adapt.gaussian import Laplace
+from sgmcmc.adapt.gradient_noise import discounting
+from sgmcmc.adapt.mass import given_root
 from sgmcmc.baselines.base import Baseline
 from sgmcmc.data.tensors import BatchOrder, Split, checksum
 from sgmcmc.engine.chain import Chain
-from sgmcmc.engine.listeners import Adapter, Changes, Setup
+from sgmcmc.engine.listeners import Changes, Setup
 from sgmcmc.engine.potential import Potential
 from sgmcmc.engine.recorded.steps import RecordedSteps
 from sgmcmc.engine.schedules import Constant
@@ -30,18 +24,19 @@ from sgmcmc.engine.target import ResidentTarget
 from sgmcmc.engine.weights import Weights
 from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError, check_unchanged
-from sgmcmc.kernels import AdjustedLangevin, Auto, CorrectedKernel
+from sgmcmc.kernels import Auto, CorrectedKernel
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.joint_prior import JointPrior
 from sgmcmc.model.layers import MOST_JUDGED, has_hidden_units, random_layers
 from sgmcmc.model.likelihoods import likelihood_of
 from sgmcmc.model.priors import Flat
 from sgmcmc.posterior.pooling import differing_density
+from sgmcmc.sampling import tuning
 from sgmcmc.sampling.inspection import inspect_model, log_densities
 from sgmcmc.sampling.migration import migrated
 from sgmcmc.sampling.planning import first_horizon, make_plan
 from sgmcmc.sampling.refusals import refuse_unsuitable
-from sgmcmc.sampling.settings import Settings, completed
+from sgmcmc.sampling.settings import Settings
 from sgmcmc.sampling.spread import RunningMoments
 
 
@@ -64,17 +59,21 @@ class Run:
         self.recorded: RecordedSteps | None = None  # The resident source's.
         self._read_model(data, saved)
         potential = Potential(self.weights, workload.num_data)
-        self._gibbs = bool(potential.gibbs_laws or (self.likelihood and self.likelihood.gibbs))
-        self.is_steady = bool(self.target and inspect_model(self.target)) and not (self._gibbs or self.chance)
+        self.has_gibbs_steps = bool(potential.gibbs_laws or (self.likelihood and self.likelihood.gibbs))
+        self.is_steady = bool(self.target and inspect_model(self.target)) and not (self.has_gibbs_steps or self.chance)
         laplace = None if saved else self._scatter(potential)
-        self.tuning = saved["tuning"] if saved else self._choose_tuning(laplace)
+        self.tuning = saved["tuning"] if saved else tuning.choose(self, laplace)
         horizon = first_horizon(settings, workload, quick=bool(laplace and laplace.fits) and self.tuning == "adjusted")
-        self._complete_settings(saved, saved["plan"]["segments"][0][0] if saved else horizon)
-        self.plan = make_plan(self.settings, workload, horizon, self.weights, self.identifiable, self._gibbs, saved)
-        kernel = AdjustedLangevin() if self.tuning == "adjusted" else settings.kernel
+        self.settings = tuning.completed(self, saved, saved["plan"]["segments"][0][0] if saved else horizon)
+        if saved:
+            check_unchanged(saved["method"], self._method())
+        self.plan = make_plan(
+            self.settings, workload, horizon, self.weights, self.identifiable, self.has_gibbs_steps, saved
+        )
+        kernel = tuning.kernel(self)
         setup = Setup(kernel, self.plan, self.weights, potential, self.target, settings.temperature, seed)
         collector = kernel.collector(setup, settings.burn_in) if isinstance(kernel, Baseline) else None
-        adapters = [collector] if collector else self._adapters(laplace)
+        adapters = [collector] if collector else tuning.adapters(self, potential, laplace)
         adapters += copy.deepcopy(list(settings.adapters))
         refuse_unsuitable(self.settings, setup, self.chance, bool(adapters) and not collector)
         every = max(log_every, self.plan.horizon // 500)
@@ -93,6 +92,14 @@ class Run:
         """Whether an accept step leaves no error from the step size."""
         return self.chain.setup.kernel.proposes and self.chain.setup.kernel.correction
 
+    def overrides(self) -> str:
+        return tuning.overrides(self)
+
+    @property
+    def momentum(self) -> float:
+        chosen = self.chain.state.kernel.extra.get("momentum") if self.automatic else None
+        return float(getattr(self.settings.kernel, "momentum", 0) if chosen is None else chosen)
+
     @property
     def noise_limited(self) -> bool:
         return any(getattr(adapter.state, "noise_limited", False) for adapter in self.chain.adapters)
@@ -102,21 +109,11 @@ class Run:
         return self.chain.state.data.gradients if self.target else self.chain.step
 
     @property
-    def momentum(self) -> float:
-        chosen = self.chain.state.kernel.extra.get("momentum") if self.automatic else None
-        return float(getattr(self.settings.kernel, "momentum", 0) if chosen is None else chosen)
-
-    def overrides(self) -> str:
-        """What Auto settled on, as overrides that repeat it. An lr would rule out the accept step."""
-        settings = self.settings
-        chosen = {
-            "kernel.lr": None if self.is_exact else f"{self.chain.lr:.3g}",
-            "kernel.momentum": f"{self.momentum:.3g}",
-            "mass": settings.mass if isinstance(settings.mass, str) else None,
-            "control_variates": str(bool(self.chain.state.data.anchor)).lower(),
-            "chains": len(self.weights.position),
-        }
-        return " ".join(["sampler=auto", *(f"sampler.{key}={value}" for key, value in chosen.items() if value)])
+    def prior_text(self) -> str:
+        """With any scales that the warm-up has learned."""
+        if self.workload.loss_holds_prior:
+            return "the penalty in the training loss"
+        return self.chain.setup.potential.prior_text()
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -125,7 +122,7 @@ class Run:
         return {
             "temperature": float(self.settings.temperature),
             "num_data": self.workload.num_data,
-            "prior": self.prior_text,
+            "prior": self.prior_text if self.workload.loss_holds_prior else self.weights.prior.text,
             "prior mean": None if mean is None else checksum(mean),
             "likelihood": repr(self.module.likelihood) if isinstance(self.module, BayesianModule) else None,
             "approximation": self.settings.kernel.approximation,
@@ -161,20 +158,16 @@ class Run:
 
     def _read_model(self, data: Split | None, saved: dict[str, Any]) -> None:
         settings, module, batch_size = self.settings, self.module, self.workload.batch_size
-        prior = JointPrior(
-            module, Flat() if self.workload.loss_holds_prior else settings.prior, saved.get("holds_padding", True)
-        )
-        self.prior_text = "the penalty in the training loss" if self.workload.loss_holds_prior else prior.text
+        given = Flat() if self.workload.loss_holds_prior else settings.prior
+        prior = JointPrior(module, given, saved.get("holds_padding", True), tuning.default_prior(self, saved))
         self.likelihood = likelihood_of(module, settings.likelihood)
         size = sum(free.numel() for free in prior.start.values())
         self.identifiable = size <= MOST_JUDGED and not has_hidden_units(module, prior.constrained)
-        self._small = self.identifiable and size <= choices.LAPLACE_LIMIT
-        chains = choices.usual_chains(size, batch_size or 1, self.identifiable) if self.automatic and data else 1
-        chains = saved["method"]["chains"] if saved else chains
-        self.weights = Weights(prior, settings.chains or chains, settings.temperature)
         self.chance = random_layers(module) + ["augmentation"] * self.workload.augmented
-        if self.automatic and settings.mass is None and self._takes_kronecker(data is not None, saved):
-            settings = self.settings = replace(settings, mass="kronecker")
+        self.is_resident = data is not None
+        chains = saved["method"]["chains"] if saved else tuning.usual_chains(self, size)
+        self.weights = Weights(prior, settings.chains or chains, settings.temperature)
+        settings = self.settings = tuning.with_mass(self, saved)
         self.target = None
         if data is not None:
             assert isinstance(module, BayesianModule) and batch_size
@@ -184,18 +177,6 @@ class Run:
             position = self.weights.position
             order = BatchOrder(len(data), batch_size, self.seed, len(position), independent, position.device)
             self.target = ResidentTarget(module, self.weights, data.to(position.device), order)
-
-    def _takes_kronecker(self, resident: bool, saved: dict[str, Any]) -> bool:
-        """Whether that is Auto's mass. It sets each direction's step, so none of the user's may be given."""
-        settings, workload = self.settings, self.workload
-        if saved:
-            return saved["method"]["mass"] == "kronecker"
-        assert isinstance(settings.kernel, Auto)
-        given = settings.kernel.lr or settings.schedule or settings.control_variates
-        if given or settings.kernel.given_momentum is not None or self.identifiable or self.chance or not resident:
-            return False
-        steps = first_horizon(settings, workload, quick=False)
-        return choices.suits_kronecker(self.module, self.weights.position.numel(), workload.batches, steps)
 
     def _scatter(self, potential: Potential) -> Laplace | None:
         """Start the chains apart, unless the weights are trained ones. Returns the one mode that they all lead to."""
@@ -210,36 +191,12 @@ class Run:
         if target and self.identifiable and self.is_steady:
             with target.uncounted():
                 starts = start.within_support(starts, target, potential, self.seed)
-        if target and self.identifiable and not (self.automatic or torch.equal(starts, plain)):
+        if target and self.identifiable and not (tuning.finds_start(self) or torch.equal(starts, plain)):
             with target.uncounted():
                 starts = start.settled(starts, target, potential)
         weights.position.copy_(starts)
         self.starts = [checksum(row) for row in starts[:16]]
-        dense = settings.mass is None or (isinstance(settings.mass, str) and settings.mass == "dense")
-        if not (self.automatic and self._small and self.is_steady and target and dense):
-            return None
-        return fit_laplace(target, potential, settings.temperature, self.seed)
-
-    def _choose_tuning(self, laplace: Laplace | None) -> str | None:
-        settings = self.settings
-        if not self.automatic:
-            return None
-        if settings.learned_mass == "kronecker":
-            return "kronecker"
-        left_open = not (settings.kernel.lr or settings.schedule or settings.control_variates)
-        learned = settings.mass is None or settings.learned_mass in ("diagonal", "dense")
-        if self.identifiable and self.is_steady and self.target and self.target.full_batch and left_open and learned:
-            return "adjusted"
-        return "gaussian" if laplace and laplace.fits else "online"
-
-    def _complete_settings(self, saved: dict[str, Any], horizon: int) -> None:
-        self._style = choices.style_of(self.module, self._small, bool(self.target), self._gibbs)
-        if self.automatic:
-            cycles = saved["method"]["schedule"] == "Cyclical" if saved else self._style.cycles
-            dense = self.tuning != "online" and self._small
-            self.settings = completed(self.settings, dense, cycles and self.tuning == "online", horizon)
-        if saved:
-            check_unchanged(saved["method"], self._method())
+        return tuning.laplace(self, potential)
 
     def _method(self) -> dict[str, Any]:
         """What the plan and the state are built on. The kernel's numbers may change on resuming."""
@@ -257,21 +214,6 @@ class Run:
             "adapters": [type(adapter).__name__ for adapter in settings.adapters],
             "seed": self.seed,
         }
-
-    def _adapters(self, laplace: Laplace | None) -> list[Adapter]:
-        settings, kernel = self.settings, self.settings.kernel
-        mass = settings.learned_mass
-        adapters: list[Adapter] = [LearnKronecker() if mass == "kronecker" else LearnMass(mass)] if mass else []
-        if isinstance(kernel, Auto):
-            tuners = {
-                "adjusted": AdjustedTuner(laplace, kernel.given_momentum, mass),
-                "gaussian": GaussianTuner(kernel, laplace, settings.control_variates),
-                "online": OnlineTuner(kernel, mass, self.workload.batches, self._style),
-                "kronecker": KroneckerTuner(kernel, self.workload.batches),
-            }
-            adapters = [tuners[str(self.tuning)]]
-        adapters += [LearnAnchor()] * bool(settings.control_variates and self.tuning != "gaussian")
-        return adapters + [LearnNoise()] * (kernel.noise_estimate == "fisher")
 
     def _stateful(self) -> dict[str, Any]:
         """By class name, with a mark for each further one of a class."""

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from sgmcmc.adapt.mass import KINDS
 from sgmcmc.engine.listeners import Adapter
-from sgmcmc.engine.schedules import Constant, Cyclical, Schedule
+from sgmcmc.engine.schedules import Schedule
 from sgmcmc.errors import SettingError, check_choice
-from sgmcmc.kernels import SGD, Auto, CorrectedKernel, Kernel
+from sgmcmc.kernels import SGD, Auto, Kernel
 from sgmcmc.limits import check_given, check_limits
 from sgmcmc.model.distribution_priors import PriorLike, by_pattern
 from sgmcmc.model.likelihoods import LikelihoodLike, as_likelihood
@@ -63,7 +63,7 @@ class Settings:
             check_choice("mass", self.mass, KINDS)
         if isinstance(self.kernel, SGD) and self.temperature:
             raise SettingError(f"SGD is an optimiser, at temperature 0. For {self.temperature}, use sgld or sghmc.")
-        if isinstance(self.kernel, CorrectedKernel | Auto) and not self.temperature:
+        if (self.kernel.proposes or isinstance(self.kernel, Auto)) and not self.temperature:
             raise SettingError(f"{type(self.kernel).__name__} needs a temperature above 0. To optimise, use sgd.")
 
     @property
@@ -80,15 +80,3 @@ class Settings:
             "noise_estimate='fisher'": self.kernel.noise_estimate == "fisher",
         }
         return next((name for name, needed in needs.items() if needed), None)
-
-
-def completed(settings: Settings, dense: bool, cycles: bool, steps: int) -> Settings:
-    """With what the user left open filled in. Cycles alternate fast, hot moves with accurate ones."""
-    schedule = Cyclical(cycles=min(5, steps), shape="linear", noise_throughout=True) if cycles else Constant()
-    burn_in = 0.3 if settings.learned_mass == "kronecker" else 0.2
-    return replace(
-        settings,
-        schedule=settings.schedule or schedule,
-        burn_in=burn_in if settings.burn_in is None else settings.burn_in,
-        mass=("dense" if dense else "diagonal") if settings.mass is None else settings.mass,
-    )

@@ -1,0 +1,135 @@
+"""What a run chooses for itself, where the user has left it open: the prior, chains, mass, kernel and warm-up."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from sgmcmc.adapt import choices
+from sgmcmc.adapt.adjusted import AdjustedTuner
+from sgmcmc.adapt.anchor import LearnAnchor
+from sgmcmc.adapt.gaussian import GaussianTuner, Laplace, fit_laplace
+from sgmcmc.adapt.gradient_noise import LearnNoise
+from sgmcmc.adapt.kronecker import LearnKronecker
+from sgmcmc.adapt.kronecker_tuner import KroneckerTuner
+from sgmcmc.adapt.mass import LearnMass
+from sgmcmc.adapt.online import OnlineTuner
+from sgmcmc.engine.listeners import Adapter
+from sgmcmc.engine.potential import Potential
+from sgmcmc.engine.schedules import Constant, Cyclical
+from sgmcmc.kernels import AdjustedLangevin, Auto, Kernel
+from sgmcmc.model.priors import Gaussian, Prior
+from sgmcmc.sampling.planning import first_horizon
+from sgmcmc.sampling.settings import Settings
+
+if TYPE_CHECKING:  # A run calls these in turn while it is being built.
+    from sgmcmc.sampling.run import Run
+
+
+def default_prior(run: "Run", saved: dict[str, Any]) -> Prior:
+    return Gaussian()
+
+
+def usual_chains(run: "Run", size: int) -> int:
+    if not (run.automatic and run.is_resident):
+        return 1
+    return choices.usual_chains(size, run.workload.batch_size or 1, run.identifiable)
+
+
+def with_mass(run: "Run", saved: dict[str, Any]) -> Settings:
+    """A Kronecker mass sets each direction's step, so none of the user's may be given."""
+    settings, kernel = run.settings, run.settings.kernel
+    if not isinstance(kernel, Auto) or settings.mass is not None:
+        return settings
+    if saved:
+        suits = saved["method"]["mass"] == "kronecker"
+    else:
+        steps, numbers = first_horizon(settings, run.workload, quick=False), run.weights.position.numel()
+        suits = _is_left_open(settings) and kernel.given_momentum is None and run.is_resident
+        suits &= not (run.identifiable or run.chance)
+        suits &= choices.suits_kronecker(run.module, numbers, run.workload.batches, steps)
+    return replace(settings, mass="kronecker") if suits else settings
+
+
+def finds_start(run: "Run") -> bool:
+    """Whether the warm-up can bring the chains in from afar."""
+    return run.automatic
+
+
+def laplace(run: "Run", potential: Potential) -> Laplace | None:
+    """The one mode that a small model's chains all lead to."""
+    dense = run.settings.mass is None or run.settings.learned_mass == "dense"
+    if not (finds_start(run) and _is_small(run) and run.is_steady and run.target and dense):
+        return None
+    return fit_laplace(run.target, potential, run.settings.temperature, run.seed)
+
+
+def choose(run: "Run", laplace: Laplace | None) -> str | None:
+    """The name of the warm-up's tuner."""
+    settings = run.settings
+    if not run.automatic:
+        return None
+    if settings.learned_mass == "kronecker":
+        return "kronecker"
+    learned = settings.mass is None or settings.learned_mass in ("diagonal", "dense")
+    is_exact = run.is_steady and run.target and run.target.full_batch
+    if run.identifiable and is_exact and _is_left_open(settings) and learned:
+        return "adjusted"
+    return "gaussian" if laplace and laplace.fits else "online"
+
+
+def completed(run: "Run", saved: dict[str, Any], steps: int) -> Settings:
+    """Cycles alternate fast, hot moves with accurate ones."""
+    settings, online = run.settings, run.tuning == "online"
+    if not run.tuning:
+        return settings
+    cycles = online and (saved["method"]["schedule"] == "Cyclical" if saved else _style(run).cycles)
+    schedule = Cyclical(cycles=min(5, steps), shape="linear", noise_throughout=True) if cycles else Constant()
+    burn_in = 0.3 if settings.learned_mass == "kronecker" else 0.2
+    return replace(
+        settings,
+        schedule=settings.schedule or schedule,
+        burn_in=burn_in if settings.burn_in is None else settings.burn_in,
+        mass=("dense" if _is_small(run) and not online else "diagonal") if settings.mass is None else settings.mass,
+    )
+
+
+def kernel(run: "Run") -> Kernel:
+    return AdjustedLangevin() if run.tuning == "adjusted" else run.settings.kernel
+
+
+def adapters(run: "Run", potential: Potential, laplace: Laplace | None) -> list[Adapter]:
+    settings, kernel, mass = run.settings, run.settings.kernel, run.settings.learned_mass
+    found: list[Adapter] = [LearnKronecker() if mass == "kronecker" else LearnMass(mass)] if mass else []
+    if isinstance(kernel, Auto):
+        tuners = {
+            "adjusted": AdjustedTuner(laplace, kernel.given_momentum, mass),
+            "gaussian": GaussianTuner(kernel, laplace, settings.control_variates),
+            "online": OnlineTuner(kernel, mass, run.workload.batches, _style(run)),
+            "kronecker": KroneckerTuner(kernel, run.workload.batches),
+        }
+        found = [tuners[str(run.tuning)]]
+    found += [LearnAnchor()] * bool(settings.control_variates and run.tuning != "gaussian")
+    return found + [LearnNoise()] * (kernel.noise_estimate == "fisher")
+
+
+def overrides(run: "Run") -> str:
+    """What Auto settled on, as overrides that repeat it. An lr would rule out the accept step."""
+    chosen = {
+        "kernel.lr": None if run.is_exact else f"{run.chain.lr:.3g}",
+        "kernel.momentum": f"{run.momentum:.3g}",
+        "mass": run.settings.learned_mass,
+        "control_variates": str(bool(run.chain.state.data.anchor)).lower(),
+        "chains": len(run.weights.position),
+    }
+    return " ".join(["sampler=auto", *(f"sampler.{key}={value}" for key, value in chosen.items() if value)])
+
+
+def _is_left_open(settings: Settings) -> bool:
+    return not (settings.kernel.lr or settings.schedule or settings.control_variates)
+
+
+def _is_small(run: "Run") -> bool:
+    return run.identifiable and run.weights.size <= choices.LAPLACE_LIMIT
+
+
+def _style(run: "Run") -> choices.Style:
+    return choices.style_of(run.module, _is_small(run), run.is_resident, run.has_gibbs_steps)
