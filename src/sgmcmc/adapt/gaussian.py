@@ -12,7 +12,7 @@ from torch import Tensor
 from sgmcmc.adapt.tuner import Geometry, Tuner
 from sgmcmc.engine.listeners import Changes, Setup
 from sgmcmc.engine.potential import Potential
-from sgmcmc.engine.target import Anchor, ResidentTarget, exact
+from sgmcmc.engine.target import Anchor, Target, exact
 from sgmcmc.kernels import Auto
 from sgmcmc.seeds import numpy_generator
 
@@ -50,7 +50,7 @@ class Laplace:
 _Exact = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-def fit_laplace(target: ResidentTarget, potential: Potential, temperature: float, seed: int) -> Laplace | None:
+def fit_laplace(target: Target, potential: Potential, temperature: float, seed: int) -> Laplace | None:
     """None unless the chains' starts all lead to one mode."""
     energy_of, num_data = partial(exact, target, potential), potential.num_data
     starts = target.weights.position.unique(dim=0)
@@ -141,7 +141,7 @@ class GaussianTuner(Tuner):
         return replace(self.settings(setup, best), root=root, dense=True, position=position, anchor=anchor)
 
 
-def _largest_noise(target: ResidentTarget, position: Tensor, root: Tensor, anchor: Anchor | None) -> float:
+def _largest_noise(target: Target, position: Tensor, root: Tensor, anchor: Anchor | None) -> float:
     """The variance of the mean loss's gradient in its worst whitened direction, from batches that cover the data."""
     true = target.full(position)[1]
     batches = min(max(10 * len(root), 400, target.order.per_pass) // len(position) + 1, 2000)

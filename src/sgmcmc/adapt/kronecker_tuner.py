@@ -124,7 +124,11 @@ class KroneckerTuner(Tuner):
         state, temperature, noise = self.state, setup.temperature, self.state.noise
         assert noise is not None and state.moments.squares is not None
         momentum = MOMENTUM if self.kernel.given_momentum is None else self.kernel.given_momentum
-        is_white = setup.target and not (setup.target.full_batch or setup.target.state.anchor)
+        is_white = (
+            setup.target
+            and setup.target.order.independent
+            and not (setup.target.full_batch or setup.target.state.anchor)
+        )
         heat, discount = (HEAT, 1.0) if is_white else (UNSURE_HEAT, UNSURE_DISCOUNT)
         prior = basis.squared().inward(setup.potential.prior_curvature(step.position))
         curvature = learned_mass("diagonal", noise / self.batches, setup.weights, prior, floor=1e-4)

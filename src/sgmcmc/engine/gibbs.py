@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from sgmcmc.engine.listeners import Setup
+from sgmcmc.engine.target import ResidentTarget
 
 Redraw = Callable[[float, np.random.Generator], None]
 
@@ -17,6 +18,6 @@ def gibbs_steps(setup: Setup, epoch: int) -> list[tuple[int, Redraw]]:
     steps: list[tuple[int, Redraw]] = [
         (law.every or epoch, partial(potential.redraw, law, setup.weights.position)) for law in laws
     ]
-    if target and (law := target.module.likelihood.gibbs):
+    if isinstance(target, ResidentTarget) and (law := target.module.likelihood.gibbs):
         steps.append((law.every or epoch, target.redraw_likelihood))
     return steps

@@ -9,7 +9,7 @@ from torch import Tensor
 from sgmcmc.engine.mass import Basis, Coordinates
 from sgmcmc.engine.plan import Plan
 from sgmcmc.engine.potential import Potential
-from sgmcmc.engine.target import ResidentTarget
+from sgmcmc.engine.target import Target
 from sgmcmc.engine.weights import Weights
 from sgmcmc.functional import Tensors
 from sgmcmc.kernels import Kernel, Outcome, State
@@ -17,13 +17,13 @@ from sgmcmc.kernels import Kernel, Outcome, State
 
 @dataclass(frozen=True)
 class Setup:
-    """What stays the same throughout a run, to be read only. `target` is None in Lightning's own loop."""
+    """What stays the same throughout a run, to be read only. `target` is None if Lightning's gradients will do."""
 
     kernel: Kernel
     plan: Plan
     weights: Weights
     potential: Potential
-    target: ResidentTarget | None
+    target: Target | None
     temperature: float
     seed: int
 
