@@ -1,5 +1,7 @@
 """What the baselines share: their draws are weights that the chain never visited, made in the run's last steps."""
 
+from functools import partial
+
 import numpy as np
 from torch import Tensor
 
@@ -8,7 +10,9 @@ from sgmcmc.errors import SettingError
 from sgmcmc.functional import Tensors, call_with
 from sgmcmc.kernels import Kernel
 from sgmcmc.model.layers import random_layers
-from sgmcmc.seeds import numpy_generator, preserved_randomness
+from sgmcmc.seeds from functools import partial
+
+import numpy_generator, preserved_randomness
 
 REFRESH_BATCHES = 60  # At BatchNorm's usual momentum, 0.2 % of the old statistics remains.
 
@@ -21,7 +25,7 @@ class Collector(Adapter):
         if self._refreshes and not setup.target:
             raise SettingError(
                 f"{type(setup.kernel).__name__} must refresh BatchNorm's statistics, "
-                "which needs a BayesianModule with its data in tensors."
+                "which needs one device and a loader that can be read again."
             )
 
     def next_look(self, setup: Setup, step: int) -> int:
@@ -39,8 +43,7 @@ class Collector(Adapter):
             tensors = weights.values(position[row]) | {name: buffer[row] for name, buffer in buffers.items()}
             with preserved_randomness():
                 for number in range(REFRESH_BATCHES):
-                    inputs, _ = target.data.training_batch(target.order[number][row])
-                    call_with(weights.module, tensors, lambda: weights.module(inputs))  # noqa: B023
+                    call_with(weights.module, tensors, partial(target.forward, number, row))
         return position, buffers
 
 

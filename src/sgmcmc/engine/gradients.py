@@ -1,6 +1,6 @@
 """The loss and its gradient for every chain at once, by the fastest way that suits the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -22,23 +22,36 @@ class Gradients:
     traced into a plain list of tensor operations. A large model's rows take turns.
     """
 
-    def __init__(self, weights: Weights, loss: Loss, num_data: int) -> None:
+    def __init__(self, weights: Weights, loss: Loss, num_data: int, batchable: bool = True) -> None:
         self.weights, self.loss, self.num_data = weights, loss, num_data
-        self._small = weights.size <= BATCHED_SIZE
+        self._batchable, self._small = batchable, weights.size <= BATCHED_SIZE
         self._ways: dict[tuple[Any, ...], Traced] = {}
 
     def __call__(
         self, position: Tensor, inputs: Tensor, targets: Tensor, shared: bool, differentiate: bool
     ) -> tuple[Tensor, ...]:
         """The losses [K] and, if `differentiate`, their gradients [K, D]."""
-        if self._small or (position.is_cuda and len(position) > 1):
+        if self._batchable and (self._small or (position.is_cuda and len(position) > 1)):
             key = (len(position), targets.shape, shared, differentiate, self.weights.module.training)
             if key not in self._ways:
                 batched = partial(self.batched, shared=shared, differentiate=differentiate)
                 self._ways[key] = Traced(self.weights, batched, len(position) * targets.numel() <= HEAVY)
             if found := self._ways[key](position, inputs, targets):
                 return found
-        return self._in_turn(position, inputs, targets, shared, differentiate)
+
+        def loss(row: int) -> Tensor:
+            return self.loss(inputs, targets) if shared else self.loss(inputs[row], targets[row])
+
+        weights, losses = self.weights, []
+        if differentiate:
+            return in_turn(weights, self.num_data, position, lambda row: [loss(row)])
+        for row in range(len(position)):
+            weights.bind(row, position)
+            with torch.no_grad():
+                of_prior = 0 if weights.prior.is_plain else weights.log_prior(position[row]) / self.num_data
+                losses.append(loss(row).detach() - of_prior)
+            weights.keep_buffers(row)
+        return (torch.stack(losses),)
 
     def batched(
         self, position: Tensor, inputs: Tensor, targets: Tensor, shared: bool, differentiate: bool
@@ -75,20 +88,39 @@ class Gradients:
             gradients = torch.autograd.grad(losses.sum(), position) if differentiate else ()
         return losses.detach(), *(gradient.contiguous() for gradient in gradients)
 
-    def _in_turn(
-        self, position: Tensor, inputs: Tensor, targets: Tensor, shared: bool, differentiate: bool
-    ) -> tuple[Tensor, ...]:
-        parameters, losses = list(self.weights.parameters.values()), []
-        gradient = torch.empty_like(position if differentiate else position[:0])
-        for row in range(len(position)):
-            self.weights.bind(row, position)
-            with torch.set_grad_enabled(differentiate):
-                loss = self.loss(inputs, targets) if shared else self.loss(inputs[row], targets[row])
-            if differentiate:
-                parts = torch.autograd.grad(loss, parameters, allow_unused=True)
-                loss = loss + self.weights.gather_gradient(position[row], parts, self.num_data, gradient[row])
-            elif not self.weights.prior.is_plain:
-                loss = loss - self.weights.log_prior(position[row]) / self.num_data
-            losses.append(loss.detach())
-            self.weights.keep_buffers(row)
-        return (torch.stack(losses), gradient) if differentiate else (torch.stack(losses),)
+
+def in_turn(
+    weights: Weights,
+    num_data: int,
+    position: Tensor,
+    losses: Callable[[int], Iterable[Tensor]],
+    first: int = 0,
+    loss_scale: float = 1.0,
+    factor: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """For each row from the `first`, the sum of the `losses` of the module at that row, and `factor` × its gradient.
+
+    The backward pass is multiplied by `loss_scale`, or by less where float16 overflows.
+    """
+    parameters, totals, gradient = list(weights.parameters.values()), [], torch.empty_like(position[first:])
+    for row, out in enumerate(gradient, first):
+        weights.bind(row, position)
+        scale = loss_scale
+        while True:
+            total, parts = 0.0, None  # type: Any, Any
+            with torch.enable_grad():
+                for loss in losses(row):
+                    found = torch.autograd.grad(loss if scale == 1 else loss * scale, parameters, allow_unused=True)
+                    total, parts = total + loss.detach(), list(map(_sum, parts, found)) if parts else found
+            parts = parts or [None] * len(parameters)
+            total = total + weights.gather_gradient(position[row], parts, num_data, out, factor / scale)
+            if scale <= 1 or out.isfinite().all():
+                break
+            scale /= 16
+        totals.append(torch.as_tensor(total, device=out.device))
+        weights.keep_buffers(row)
+    return torch.stack(totals), gradient
+
+
+def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return first if second is None else second if first is None else first + second

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -37,6 +38,10 @@ class Target:
         """The loss, in float64, and its gradient on all the data. `position` may have any number of rows."""
         raise NotImplementedError
 
+    def forward(self, number: int, chain: int) -> None:
+        """Run the module as it is on one of a chain's batches, for its BatchNorm statistics."""
+        raise NotImplementedError
+
     def count_batches(self, count: int, anchored: bool = False) -> None:
         self.state.batches += count
         self.state.gradients += count * len(self.weights.position) * (2 if anchored or self.state.anchor else 1)
@@ -64,6 +69,23 @@ class Target:
         return (squares - total.square() / batches) / (batches - 1)
 
 
+class Rereadable(Protocol):
+    """Data that are not resident, but of which a target can be made."""
+
+    is_quick: bool  # Whether further batches cost no more than the loader's own.
+
+    @property
+    def work(self) -> float:
+        """Rows × the numbers that each meets: about what a gradient on all the data costs."""
+
+    @property
+    def chance(self) -> list[str]:
+        """Why the loss on all the data is not one exact function of the weights, if it is not."""
+
+    def target(self, weights: Weights, seed: int, independent: bool, whole: bool) -> Target:
+        """With `whole`, each of its batches is all the data."""
+
+
 class ResidentTarget(Target):
     """A BayesianModule's, on data that are resident on its device."""
 
@@ -76,6 +98,9 @@ class ResidentTarget(Target):
         batch = self.gather(None if self.full_batch else self.order[self.state.batches])
         self.count_batches(1, bool(anchor))
         return self.on_batch(position, *batch, anchor=anchor)
+
+    def forward(self, number: int, chain: int) -> None:
+        self.module(self.data.training_batch(self.order[number][chain])[0])
 
     def gather(self, rows: Tensor | None) -> tuple[Tensor, ...]:
         """Inputs and targets whose first axes are those of `rows`; or all the data."""

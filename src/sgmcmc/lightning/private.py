@@ -1,6 +1,6 @@
 """Every use of what Lightning keeps private. Tests cover each, and pyproject.toml holds Lightning to one release."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,6 +16,14 @@ def checkpoint_of(trainer: Any) -> dict[str, Any]:
 def given_train_loader(trainer: Any) -> Any:
     """It is there before `trainer.train_dataloader` is."""
     return trainer.fit_loop._data_source.dataloader()
+
+
+def batches_of(trainer: Any, twin: Callable[[Any], Any]) -> Iterator[Any]:
+    """An epoch from the `twin` of each training loader, combined as the Trainer combines them."""
+    own = trainer.fit_loop._combined_loader
+    combined = type(own)(own.iterables, own._mode)
+    combined.flattened = [twin(loader) for loader in own.flattened]
+    return (batch for batch, *_ in combined)
 
 
 def skip_validation_without_drawing(trainer: Any, cleanup: ExitStack) -> None:

@@ -1,11 +1,13 @@
 """N, and the factors that make each batch's gradient an unbiased one of all the likelihood terms."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from sgmcmc.errors import SettingError
@@ -73,8 +75,36 @@ class Reading:
 
     def rescale(self, root: Node, loss: Tensor, batch: Any, count: int) -> float:
         """Hook the graph of a batch of `count` rows. Returns the factor that the caller must put on the whole loss."""
+        return apply_factors(*self.read(root, loss, batch, count))
+
+    def weighted(self, step: Callable[[], Tensor | None], batch: Any, count: int) -> Tensor | None:
+        """The loss that `step` returns, with each part's factor in its value and not only in its gradient."""
+        with _Results() as results:
+            loss = step()
+        if loss is None or not loss.grad_fn:
+            return loss
+        parts, factors = self.read(loss.grad_fn, loss, batch, count)
+        common = max(factors)
+        if not common:
+            return loss.nan_to_num() * 0
+        total = loss * common
+        for (node, index), factor in _forks(parts, factors).items():
+            if not _is_one(factor / common):
+                edge = node.next_functions[index]
+                value = results.by_edge.get(edge, getattr(edge[0], "variable", None))
+                if value is None:
+                    raise SettingError(
+                        "The loss's heads need different factors, and their values cannot be told apart. Return the "
+                        "sum of all the terms over the number of rows."
+                    )
+                (slope,) = torch.autograd.grad(loss, value, retain_graph=True)
+                total = total + (factor - common) * (slope * value).sum()
+        return total
+
+    def read(self, root: Node, loss: Tensor, batch: Any, count: int) -> tuple[list[Part], list[float]]:
+        """A batch's parts and their `factors`; or no parts and one factor for the whole."""
         if self.settings.num_data or not self.rule.countable:
-            return 1.0
+            return [], [1.0]
         parts = parts_of(root, loss.device)
         if any(kind(part.node) == "CompiledFunction" for part in parts) and _signature(parts) not in self._rules:
             if not self.steady or len(self.rule.heads) > 1 or self.rule.penalties:
@@ -82,13 +112,13 @@ class Reading:
                     "torch.compile hides how many terms each batch's loss has. Compile the network alone, and "
                     "compute the loss outside it."
                 )
-            return self.size * self._per_row / self.num_data
+            return [], [self.size * self._per_row / self.num_data]
         rule = self._rule_for(parts, rows_of_batch(batch, count), list(range(count)), range(ATTEMPTS))
         if any(parts[index].uneven for head in rule.heads for index in head.uses if index not in rule.labelled):
             self._refuse_faults([WEIGHTS])
         if any(parts[index].weight for index in rule.silent):
             self._refuse_faults(["has a part that is switched on during the run"])
-        return apply_factors(parts, self.factors(parts, rule, count))
+        return parts, self.factors(parts, rule, count)
 
     def factors(self, parts: list[Part], rule: Rule, count: int) -> list[float]:
         """With these, N × the loss is the batch's negative log-likelihood × the number of such batches."""
@@ -202,14 +232,31 @@ class Reading:
 def apply_factors(parts: list[Part], factors: list[float]) -> float:
     """Hook the graph so that each part gets its factor, given that the whole loss gets the one returned."""
     common = max(factors)
-    forks = {part.branch: factor for part, factor in zip(parts, factors, strict=True) if part.branch}
-    for (node, index), factor in forks.items():
+    for (node, index), factor in _forks(parts, factors).items():
         if common and not _is_one(factor / common):
             node.register_hook(partial(_scale_input, index, factor / common))
     for part in parts:
         if not part.count:  # Its mean is 0 / 0.
             part.node.register_prehook(lambda gradients: tuple(map(torch.zeros_like, gradients)))
     return 1.0 if _is_one(common) else common
+
+
+def _forks(parts: list[Part], factors: list[float]) -> dict[tuple[Node, int], float]:
+    return {part.branch: factor for part, factor in zip(parts, factors, strict=False) if part.branch}
+
+
+class _Results(TorchFunctionMode):
+    """Each tensor that is computed, by its place in the graph."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_edge: dict[tuple[Node, int], Tensor] = {}
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.grad_fn:
+            self.by_edge[result.grad_fn, result.output_nr] = result
+        return result
 
 
 def _scale_input(index: int, factor: float, gradients: tuple, _: tuple) -> tuple:

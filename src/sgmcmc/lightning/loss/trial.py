@@ -5,7 +5,7 @@ import inspect
 import random
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,11 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def eager() -> AbstractContextManager:
+    """A compiled graph can be neither read nor batched."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
 class Trial:
     """`module` is a copy that shares only its parameters, so that the user's buffers, metrics and lists see nothing."""
 
@@ -39,16 +44,13 @@ class Trial:
         if getattr(module, "_compiler_ctx", None):  # These wrap the methods of the original.
             for name in ("forward", "training_step"):
                 vars(self.module).pop(name, None)
-        vars(self.module).update(_trainer=trainer, log=_ignore, log_dict=_ignore)
+        vars(self.module).update(_trainer=trainer, log=ignore, log_dict=ignore)
         self._started = False
+        self.prepared: dict[str, Any] = {}  # The attributes that the step needs from the module's hooks.
 
     @contextmanager
     def running(self, seed: int) -> Iterator[None]:
-        with ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:  # A compiled graph cannot be read.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            for context in (seeded(seed), torch.enable_grad(), self.trainer.precision_plugin.train_step_context()):
-                stack.enter_context(context)
+        with eager(), seeded(seed), torch.enable_grad(), self.trainer.precision_plugin.train_step_context():
             yield
 
     def batch(self, rows: Rows, indices: list[int], origins: Origins | None = None) -> Any:
@@ -77,9 +79,11 @@ class Trial:
                 if self._started:
                     raise
                 self._started = True  # The step may need what the module's own hooks are about to set up.
+                before = dict(vars(self.module))
                 self.module.on_train_start()
                 self.module.on_train_epoch_start()
                 self.module.on_train_batch_start(batch, 0)
+                self.prepared = {name: value for name, value in vars(self.module).items() if before.get(name) is None}
                 return self.loss(rows, indices, seed, origins)
         loss = output["loss"] if isinstance(output, Mapping) else output
         return loss if loss is not None and loss.grad_fn else None
@@ -91,7 +95,7 @@ def _with_own_tensors(item: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: views.setdefault(id(tensor), tensor.detach()), item)
 
 
-def _ignore(*arguments: Any, **keywords: Any) -> None:
+def ignore(*arguments: Any, **keywords: Any) -> None:
     pass
 
 

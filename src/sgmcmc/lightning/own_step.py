@@ -1,0 +1,84 @@
+"""A module's training_step, called beside Lightning's loop: for further chains, and at positions that a method picks."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from sgmcmc.flavours import is_a
+from sgmcmc.lightning import private
+from sgmcmc.lightning.loss.reading import Reading
+from sgmcmc.lightning.loss.trial import ignore
+from sgmcmc.model.distributions import unvalidated
+
+
+class Batch(NamedTuple):
+    """`data` are as `training_step` gets them."""
+
+    data: Any
+    rows: int
+
+    def copy(self) -> "Batch":
+        """A step may pop its labels, or change its inputs in place."""
+        return Batch(apply_to_collection(self.data, Tensor, Tensor.clone, allow_frozen=True), self.rows)
+
+
+class OwnStep:
+    """`reading` rescales each loss, and `index` is the batch_idx of Lightning's present step."""
+
+    def __init__(self, trainer: Any, module: Any) -> None:
+        self.trainer, self.module, self.index = trainer, module, 0
+        self.reading: Reading | None = None
+        self._arguments = len(inspect.signature(module.training_step).parameters)
+        self._metrics = [layer for layer in module.modules() if is_a(layer, "Metric")]
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """The module's logs, attributes, lists and metrics hear only of the steps that Lightning takes."""
+        held = [(vars(layer), dict(vars(layer))) for layer in (self.module, *self._metrics)]
+        for place, (attributes, before) in enumerate(held):
+            attributes.update({name: list(value) for name, value in before.items() if type(value) is list})
+            if place:
+                attributes.update({name: value.clone() for name, value in before.items() if isinstance(value, Tensor)})
+        own, prepared = vars(self.module), self.reading.trial.prepared if self.reading else {}
+        own.update({name: copy.copy(value) for name, value in prepared.items() if own.get(name) is None})
+        own.update(log=ignore, log_dict=ignore)
+        try:
+            with unvalidated():  # A proposal may be impossible, and must be rejected and not raise.
+                yield
+        finally:
+            for attributes, before in held:
+                attributes.clear()
+                attributes.update(before)
+
+    def transferred(self, batch: Batch) -> Batch:
+        return Batch(private.transferred(self.trainer, self.module, batch.data), batch.rows)
+
+    def as_written(self, batch: Batch) -> Tensor | None:
+        with self.trainer.precision_plugin.train_step_context():
+            output = self.module.training_step(*(batch.copy().data, self.index)[: self._arguments])
+        loss = output["loss"] if isinstance(output, Mapping) else output
+        return None if loss is None else loss.reshape(()) if loss.ndim else loss
+
+    @torch.enable_grad()
+    def loss(self, batch: Batch, exact: bool = False) -> Tensor | None:
+        """Scaled so that N × its gradient estimates that of all the terms. With `exact`, so does its value."""
+        if exact and self.reading:
+            return self.reading.weighted(partial(self.as_written, batch), *batch)
+        loss = self.as_written(batch)
+        if loss is None or not self.reading or not loss.grad_fn:
+            return loss
+        factor = self.reading.rescale(loss.grad_fn, loss, *batch)
+        return loss if factor == 1 else loss * factor if factor else loss.nan_to_num() * 0
+
+    @property
+    def loss_scale(self) -> float:
+        """What float16 needs, so that gradients do not underflow."""
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        return scaler.get_scale() if scaler else 1.0

@@ -1,0 +1,188 @@
+"""The target of any LightningModule: its own training_step, on its loader read again."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from sgmcmc.data.tensors import BatchOrder
+from sgmcmc.engine.gradients import Gradients, in_turn
+from sgmcmc.engine.recorded.rehearsal import agree, undone
+from sgmcmc.engine.target import Anchor, Target
+from sgmcmc.engine.weights import Weights
+from sgmcmc.errors import SettingError
+from sgmcmc.functional import BATCHED_SIZE, PIECE
+from sgmcmc.lightning.coverage import coverage_of
+from sgmcmc.lightning.feeds import MOST_BYTES, Feed, bytes_in, feed_of_batches, feed_of_rows
+from sgmcmc.lightning.loss.rule import BATCH_SCALE, CONTRASTIVE, NO_SUM
+from sgmcmc.lightning.loss.trial import eager, seeded
+from sgmcmc.lightning.own_step import Batch, OwnStep
+
+REPEATS = 8  # Of one batch, to meet a branch that the step takes at random.
+ATTEMPTS = 32  # At a batch that training_step does not skip.
+
+
+class LoaderData:
+    """A run's `Rereadable`. Nothing is read until it is asked for."""
+
+    def __init__(self, step: OwnStep, num_data: int) -> None:
+        self.step, self.num_data, self.trainer = step, num_data, step.trainer
+        self._rows = feed_of_rows(self.trainer, coverage_of(self.trainer.train_dataloader))
+        self._parameters = sum(parameter.numel() for parameter in step.module.parameters())
+        self.is_quick = bool(self._rows) and not getattr(self.trainer.train_dataloader, "num_workers", 0)
+
+    @cached_property
+    def feed(self) -> Feed:
+        return self._rows or feed_of_batches(self.trainer, self.num_data, seed=0)
+
+    @cached_property
+    def work(self) -> float:
+        if not self._rows or "mixed" in str(self.trainer.precision):
+            return math.inf
+        return self.feed.rows * (max(self._parameters, self._row_bytes / 4) + 20)
+
+    @cached_property
+    def chance(self) -> list[str]:
+        feed, reading = self.feed, self.step.reading
+        if reading and {BATCH_SCALE, CONTRASTIVE, NO_SUM} & set(reading.faults) and feed.units > feed.per_batch:
+            return ["a loss that depends on which rows share a batch"]
+        first = feed.groups(feed.per_batch)[:1]
+        tries = (self._tried(feed, first, seed) for seed in range(REPEATS))
+        if not all(map(partial(agree, next(tries)), tries)):
+            return ["randomness in training_step or in the data"]
+        if not self._rows:
+            feeds = [feed, feed_of_batches(self.trainer, self.num_data, seed=1)]
+            if not agree(*(self._tried(each, each.groups(1)) for each in feeds), 1e-3):  # type: ignore[call-arg,arg-type]
+                return ["a loader whose epochs hold different data"]
+        return []
+
+    @cached_property
+    def chunks(self) -> list[Callable[[], Batch]]:
+        """All the data: in large batches if the step takes those as it does the loader's, and kept if they fit."""
+        feed, size = self.feed, self.feed.per_batch
+        if self._rows and self._parameters <= BATCHED_SIZE:
+            large = feed.groups(max(size, int(PIECE / max(self._row_bytes / 4, 32))))[0]
+            parts = [large[start : start + size] for start in range(0, len(large), size)]
+            with suppress(Exception):  # The module takes batches of one size only.
+                if len(parts) > 1 and agree(self._tried(feed, [large]), self._tried(feed, parts), 1e-3):
+                    size = len(large)
+        loads = [partial(self.load, units) for units in feed.groups(size)]
+        if feed.rows * self._row_bytes > MOST_BYTES / 2:
+            return list(loads)
+        with seeded(0), self.step.unseen():
+            return [partial(Batch, *load()) for load in loads]
+
+    def load(self, units: list[int]) -> Batch:
+        return self.step.transferred(self.feed.load(units))
+
+    def target(self, weights: Weights, seed: int, independent: bool, whole: bool) -> Target:
+        feed, chains = self.feed, len(weights.position)
+        size = feed.units if whole else feed.per_batch * self.trainer.accumulate_grad_batches
+        order = BatchOrder(feed.units, size, seed, chains, independent)
+        return StepTarget(self, weights, order, order.batch_size == feed.units and not self.chance)
+
+    @cached_property
+    def _row_bytes(self) -> float:
+        with seeded(0):
+            batch = self.feed.load(list(range(self.feed.per_batch)))
+        return bytes_in(batch) / batch.rows
+
+    def _tried(self, feed: Feed, groups: list[list[int]], seed: int = 0) -> list[Tensor]:
+        """The summed loss of these batches and its gradient, with no trace left."""
+        module, step = self.step.module, self.step
+        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        totals = [torch.zeros(()), torch.zeros(())]
+        with undone(module, list(module.buffers())), seeded(seed), step.unseen(), eager(), torch.enable_grad():
+            for units in groups:
+                batch = step.transferred(feed.load(units))
+                if (loss := step.loss(batch, exact=True)) is not None:
+                    parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
+                    found = loss.detach(), torch.cat([part.to_dense().flatten() for part in parts])
+                    totals = [total + batch.rows * value for total, value in zip(totals, found, strict=True)]
+        return totals
+
+
+class StepTarget(Target):
+    """Chains take turns with the module, except that a small model's are batched on all the data."""
+
+    def __init__(self, data: LoaderData, weights: Weights, order: BatchOrder, full_batch: bool) -> None:
+        super().__init__(weights, order, full_batch)
+        self.data, self.step = data, data.step
+        self._exact: dict[int, Gradients] = {}
+
+    def minibatch(self, position: Tensor, anchor: Anchor | None = None, first: int = 0) -> tuple[Tensor, ...]:
+        """The chains before the `first` are left out."""
+        number = self.state.batches
+        if self.full_batch:
+            self.state.batches += 1
+            loss, gradient = self.full(position)
+            return loss.to(gradient), gradient
+        self.count_batches(1, bool(anchor))
+        losses = partial(self._losses, number)
+        with self._calling():
+            loss, gradient = in_turn(self.weights, self.data.num_data, position, losses, first, self.step.loss_scale)
+            if anchor := anchor or self.state.anchor:
+                there = in_turn(self.weights, self.data.num_data, anchor[0], losses, first, self.step.loss_scale)[1]
+                gradient.sub_(there).add_(anchor[1])
+        return loss, gradient
+
+    def full(self, position: Tensor, differentiate: bool = True) -> tuple[Tensor, ...]:
+        self.state.gradients += differentiate * len(position) * self.order.per_pass
+        totals: list[Tensor] = []
+        chunks = self.data.chunks
+        with self._calling(), eager():
+            for index, load in enumerate(chunks):
+                self._chunk = batch = load()
+                rows = torch.empty(batch.rows, device="meta")  # Gradients sees only the size of what it is given.
+                if index not in self._exact:
+                    self._exact[index] = self._gradients_of(batch, batchable=len(chunks) <= 32)
+                loss, *gradient = self._exact[index](position, rows, rows, True, differentiate)
+                parts = [part * (batch.rows / self.data.feed.rows) for part in (loss.double(), *gradient)]
+                totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
+        return tuple(totals)
+
+    def forward(self, number: int, chain: int) -> None:
+        with self.step.unseen():
+            self.step.as_written(self.data.load(self.order[number][chain, : self.data.feed.per_batch].tolist()))
+
+    def _losses(self, number: int, chain: int) -> Iterator[Tensor]:
+        """One for each of the batches that the Trainer accumulates."""
+        feed = self.data.feed
+        units = self.order[number][chain] if self.order.batch_size < feed.units else torch.arange(feed.units)
+        for part in units.split(feed.per_batch):
+            for attempt in range(ATTEMPTS):
+                batch = self.data.load(((part + attempt * 7919) % feed.units).tolist())
+                if (loss := self.step.loss(batch)) is not None:
+                    break
+            else:
+                raise SettingError(f"training_step returned None for {ATTEMPTS} batches in a row.")
+            share = batch.rows * feed.units / (feed.rows * len(units))
+            yield loss if share == 1 else loss * share
+
+    def _gradients_of(self, batch: Batch, batchable: bool) -> Gradients:
+        """A batched loss has no graph to read, so that needs one factor to serve for all its terms."""
+        step, reading = self.step, self.step.reading
+        with torch.enable_grad():
+            if (written := step.as_written(batch)) is None:
+                raise SettingError("This sampler needs the loss on all the data, and training_step returned None.")
+            factors = reading.read(written.grad_fn, written, *batch)[1] if reading else [1.0]
+        is_even = math.isclose(min(factors), max(factors), rel_tol=1e-6) and min(factors) > 0
+
+        def loss(*_: Tensor) -> Tensor:
+            value = step.as_written(self._chunk) if is_even else step.loss(self._chunk, exact=True)
+            assert value is not None
+            return value * factors[0] if is_even else value
+
+        plain = is_even and batchable and "mixed" not in str(step.trainer.precision)
+        return Gradients(self.weights, loss, self.data.num_data, batchable=plain)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        with self.step.unseen():
+            try:
+                yield
+            finally:
+                self.weights.bind()
