@@ -1,9 +1,11 @@
 """Where the chains start. Their agreement is evidence only if they started apart."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sgmcmc.engine.potential import Potential
 from sgmcmc.engine.target import Target, exact
@@ -13,6 +15,34 @@ from sgmcmc.seeds import Seeds, numpy_generator, preserved_randomness
 
 REACH = 2.0  # Of a scattered start, in free numbers, as in Stan.
 TRIES = 40
+
+Start = nn.Module | Mapping[str, Any]
+
+
+def given(starts: Sequence[Start], weights: Weights) -> Tensor:
+    """From modules, state dicts or Lightning's checkpoints. Each chain's buffers are set too."""
+    own, rows = weights.module.state_dict(keep_vars=True), []
+    for chain, start in enumerate(starts):
+        if not isinstance(start, nn.Module | Mapping):
+            raise SettingError(f"starts[{chain}] must be a module or a state dict, such as torch.load(path) gives.")
+        values = start.state_dict() if isinstance(start, nn.Module) else start.get("state_dict", start)
+        for name in [*weights.parameters, *values]:
+            if name not in values or name not in own:
+                raise SettingError(f"starts[{chain}] has {'an unknown' if name in values else 'no'} tensor {name}.")
+            if not isinstance(own[name], Tensor):
+                continue
+            if values[name].shape != own[name].shape:
+                raise SettingError(
+                    f"{name} is {list(own[name].shape)}, but {list(values[name].shape)} in starts[{chain}]."
+                )
+            is_frozen = isinstance(own[name], nn.Parameter) and not own[name].requires_grad
+            if is_frozen and not torch.equal(values[name].to(own[name]), own[name]):
+                raise SettingError(f"starts[{chain}] has another {name}, which is frozen, so that all chains share it.")
+        for name, buffer in weights.buffers().items():
+            buffer[chain] = values.get(name, buffer[chain])
+        sampled = {name: values[name].detach().to(parameter) for name, parameter in weights.parameters.items()}
+        rows.append(weights.flattened(weights.prior.inverse(sampled, mending=True)))
+    return torch.stack(rows)
 
 
 def reinitialised(weights: Weights, seed: int) -> Tensor:

@@ -72,7 +72,9 @@ class Target:
 class Rereadable(Protocol):
     """Data that are not resident, but of which a target can be made."""
 
-    is_quick: bool  # Whether further batches cost no more than the loader's own.
+    @property
+    def is_quick(self) -> bool:
+        """Whether further batches cost no more than the loader's own."""
 
     @property
     def work(self) -> float:

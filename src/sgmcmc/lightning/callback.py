@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -13,15 +14,17 @@ import torch
 from torch import Tensor
 
 from sgmcmc import seeds
+from sgmcmc.adapt.start import Start
 from sgmcmc.engine.listeners import Adapter
 from sgmcmc.engine.schedules import Schedule
 from sgmcmc.errors import DivergenceError, SettingError, StoreError
 from sgmcmc.flavours import Callback
 from sgmcmc.kernels import SGD, Auto, Kernel
 from sgmcmc.lightning import checkpoints, loaders, private
-from sgmcmc.lightning.closure import ChainOptimizer
 from sgmcmc.lightning.handed_back import HandedBack
 from sgmcmc.lightning.interrupts import Interrupts
+from sgmcmc.lightning.lazy import materialise
+from sgmcmc.lightning.optimizer import ChainOptimizer, ChainScheduler
 from sgmcmc.lightning.refusals import refuse_unsupported
 from sgmcmc.lightning.source_choice import choose_source
 from sgmcmc.model.distribution_priors import PriorLike
@@ -52,6 +55,7 @@ class Sampler(Callback):
         chains: Chains run side by side.
         same_start: Whether all chains start at the module's weights. By default only if those look trained: some are
             frozen, or the prior is centred on them.
+        starts: A start for each chain: a trained copy of the module, its state dict or its loaded checkpoint.
         mass: "tensor", "diagonal", "kronecker" or "dense" to learn one in burn-in; or the mass itself.
         control_variates: Subtract the minibatch noise at a point found in burn-in.
         adapters: Further `Adapter`s, which tune the warm-up after the bundled ones.
@@ -81,6 +85,7 @@ class Sampler(Callback):
         until_ess: int | None = None,
         chains: int | None = None,
         same_start: bool | None = None,
+        starts: Sequence[Start] | None = None,
         mass: Any = None,
         control_variates: bool | None = None,
         adapters: Sequence[Adapter] = (),
@@ -103,6 +108,7 @@ class Sampler(Callback):
             samples=samples,
             chains=chains,
             same_start=same_start,
+            starts=starts,
             until_ess=until_ess,
             adapters=adapters,
             mass=mass,
@@ -142,10 +148,11 @@ class Sampler(Callback):
         self._trainer, self._monitor = trainer, None  # type: Any, Monitor | None
         self._freeze(pl_module)  # Before DDP takes its list of parameters.
 
-        def configure_optimizers() -> ChainOptimizer:
+        def configure_optimizers() -> tuple[list[ChainOptimizer], list[ChainScheduler]]:
             self._freeze(pl_module)  # Again, for layers made in the module's own setup.
             check_selection(pl_module, self.settings.parameters)
-            return ChainOptimizer([parameter for parameter in pl_module.parameters() if parameter.requires_grad])
+            optimizer = ChainOptimizer([parameter for parameter in pl_module.parameters() if parameter.requires_grad])
+            return [optimizer], [ChainScheduler(optimizer)]
 
         private.stand_in_for_optimizers(pl_module, configure_optimizers, self._cleanup)
 
@@ -159,7 +166,10 @@ class Sampler(Callback):
             )
         if trainer.ckpt_path:
             files.verify_checkpoint(Path(trainer.ckpt_path))
-        self._source = choose_source(trainer, pl_module, self.settings)
+        materialise(trainer, pl_module)
+        self._freeze(pl_module)
+        settings = self.settings.for_smoke_test(tempfile.mkdtemp()) if trainer.fast_dev_run else self.settings
+        self._source = choose_source(trainer, pl_module, settings)
         self._cleanup.callback(self._source.release)
         self._interrupts = Interrupts()  # Before loader workers are forked, which then ignore Ctrl-C too.
         self._cleanup.callback(self._interrupts.close)
@@ -169,7 +179,7 @@ class Sampler(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         assert self._cleanup
         self._interrupts.listen()
-        source, saved, settings = self._source, self._saved, self.settings
+        source, saved, settings = self._source, self._saved, self._source.settings
         if saved and saved["resident"] != (source.data is not None):
             raise SettingError("Resume with the run's own precision, devices, accumulation and callbacks.")
         self._norms = frozen_norms(pl_module)
@@ -179,7 +189,7 @@ class Sampler(Callback):
         seed = saved.get("seed") if settings.seed is None else settings.seed
         seed = trainer.strategy.broadcast(int(torch.randint(2**32, ())) if seed is None else seed)
         workload, started = source.workload(), time.perf_counter()
-        run = Run(settings, pl_module, workload, source.data, seed, saved, trainer.log_every_n_steps or 50)
+        run = Run(settings, pl_module, workload, source.supply(), seed, saved, trainer.log_every_n_steps or 50)
         self._cleanup.callback(lambda: run.weights.release(run.chain.point()))
         source.set_validation_interval(workload, run.plan.horizon)
         source.attach(run)
@@ -297,7 +307,7 @@ class Sampler(Callback):
         self._cleanup.callback(files.lock(self.directory).release)
         store = open_store(run, self.directory, self._saved.get("id"), restart=bool(self.resume_command))
         train = self._source.data or loaders.as_split(trainer.train_dataloader)
-        device = run.target.order.device if run.target else torch.device("cpu")
+        device = run.weights.position.device if run.is_resident else torch.device("cpu")
         with seeds.preserved_randomness():
             held_out = loaders.held_out(trainer, train, device) if run.likelihood and self._source.validates else {}
         bar = self._source.data is not None or not trainer.progress_bar_callback

@@ -2,52 +2,40 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import torch
-from pytorch_lightning.utilities.data import extract_batch_size
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from sgmcmc.data.tensors import Batches
+from sgmcmc.engine.gradients import in_turn
 from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError
 from sgmcmc.lightning import loaders
 from sgmcmc.lightning.coverage import Coverage, coverage_of, refuse_sorted
+from sgmcmc.lightning.feeds import rows_in
 from sgmcmc.lightning.loss.graph import Node
-from sgmcmc.lightning.loss.reading import Reading
 from sgmcmc.lightning.loss.startup import has_own_loss, inspect_loss, loader_rows
 from sgmcmc.lightning.loss.trial import seeded
+from sgmcmc.lightning.own_step import Batch, OwnStep
 from sgmcmc.lightning.padding import Padding
 from sgmcmc.lightning.rows import rows_of_batch
 from sgmcmc.lightning.source import Source
+from sgmcmc.lightning.step_target import LoaderData, StepTarget
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.settings import Settings
 
 
-class ChainOptimizer(torch.optim.Optimizer):
-    """A real optimiser to Lightning. Its state is the Sampler's, and its `lr` is only for show."""
-
-    def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
-        super().__init__(parameters, {"lr": 0.0})
-        self.source: ClosureSource | None = None
-
-    def step(self, closure: Any = None) -> Any:
-        loss = closure() if closure else None  # A gradient scaler has called it already.
-        if self.source:
-            self.source.transition()
-        return loss
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pass
-
-
 class ClosureSource(Source):
+    """Lightning's step is the first chain's. Further gradients come from calls of training_step beside it."""
+
     def __init__(self, trainer: Any, module: Any, settings: Settings, reason: str | None) -> None:
         super().__init__(trainer, module, settings)
         self._reason = reason
-        self._reading: Reading | None = None
+        self._step = OwnStep(trainer, module)
+        self._shared: list[Batch] | None = None  # The window's batches, if all chains take those.
         self._padding: Padding | None = None
         self._batch: Any = None
         self._inspected = self._window_open = False
@@ -78,14 +66,18 @@ class ClosureSource(Source):
         notes = [f"Lightning's loop takes each step, which is slower, because {self._reason}."] if self._reason else []
         notes += getattr(loader, "notes", [])
         if rows := loader_rows(loader, coverage, self.settings):
-            self._reading, self._inspected = inspect_loss(trainer, self.module, rows, size, self.settings), True
+            self.reading, self._inspected = inspect_loss(trainer, self.module, rows, size, self.settings), True
             notes += [self._loss_note()] * has_own_loss(self.module)
         with seeded(0):
             probe = rows.collate(rows.load(rows.indices[:16])) if rows and not has_own_loss(self.module) else None
         if has_own_loss(self.module):
             notes.append("The module's own optimiser, with its weight decay, and its scheduler are not used.")
+        if trainer.fast_dev_run:
+            notes.append("fast_dev_run leaves out the warm-up, and keeps one draw in a temporary folder.")
+        self._coverage = coverage
+        self._num_data = self.reading.num_data if self.reading else self.settings.num_data or size
         return Workload(
-            self._reading.num_data if self._reading else self.settings.num_data or size,
+            self._num_data,
             batch_size,
             epoch,
             steps,
@@ -94,27 +86,40 @@ class ClosureSource(Source):
             notes,
             rows=size,
             probe=probe,
-            loss_holds_prior=bool(self._reading and self._reading.rule.penalties),
+            loss_holds_prior=bool(self.reading and self.reading.rule.penalties),
         )
+
+    def supply(self) -> LoaderData | None:
+        self._step.reading, trainer = self.reading, self.trainer
+        if trainer.world_size == 1 and not trainer.reload_dataloaders_every_n_epochs:
+            return LoaderData(self._step, self._num_data, self._coverage)
+        if need := self.settings.needs_target:
+            cause = "on several devices" if trainer.world_size > 1 else "with reload_dataloaders_every_n_epochs"
+            raise SettingError(f"{need} needs one process to read the same data again, so it does not run {cause}.")
+        return None
 
     def attach(self, run: Run) -> None:
         self.run, self._optimizer = run, self.trainer.optimizers[0]
-        self._optimizer.source = self
+        self._optimizer.transition = self.transition
+        if len(run.weights.position) > 1 and not run.target:
+            self._shared = []
+            run.workload.notes.append("The chains take the same batches, each with its own noise.")
         self._parameters = list(run.weights.parameters.values())
         self._gradient = torch.zeros_like(run.weights.position)
         self._loss = self._gradient.new_zeros(1)
         self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         self._offset = self.trainer.global_step - run.chain.step
         self._boundary = run.chain.step
+        self._show()
 
     def before_batch(self, batch: Any, index: int) -> str | None:
         if self._epoch_rows and self._nominal_rows:  # Counted, since a tensor's first axis need not be the batch.
             self._rows = min(self._nominal_rows, self._epoch_rows - index * self._nominal_rows)
         else:
-            try:
-                self._rows = extract_batch_size(batch)
-            except Exception:  # It has no tensor, so batches count equally.
-                self._rows = 1
+            self._rows = rows_in(batch)
+        self._step.index = index
+        if self._shared is not None:
+            self._pending = Batch(batch, self._rows).copy()
         self._batch = copy.copy(batch) if isinstance(batch, Mapping) else batch  # The step may pop its labels.
         if not self._first_batch:
             return None
@@ -122,8 +127,9 @@ class ClosureSource(Source):
         if self._inspected:
             return None
         rows = rows_of_batch(batch, self._rows)
-        self._reading = inspect_loss(self.trainer, self.module, rows, self.run.workload.num_data, self.settings)
-        if self._reading and self._reading.rule.penalties:
+        self.reading = inspect_loss(self.trainer, self.module, rows, self.run.workload.num_data, self.settings)
+        self._step.reading = self.reading
+        if self.reading and self.reading.rule.penalties:
             raise SettingError(
                 "The loss has a penalty, which this loader shows too late for it to become the prior. Move it to a "
                 "method log_prior() that returns −num_data × the penalty."
@@ -133,9 +139,11 @@ class ClosureSource(Source):
     def before_backward(self, loss: Tensor) -> None:
         """Lightning weighs batches and ranks equally, and a short window too lightly: weigh them by size."""
         accumulate, rows = self.trainer.accumulate_grad_batches, self._rows
-        factor = self._reading.rescale(self._returned(loss), loss, self._batch, max(rows, 1)) if self._reading else 1.0
+        factor = self.reading.rescale(self._returned(loss), loss, self._batch, max(rows, 1)) if self.reading else 1.0
         self._batch, self._window_open = None, True
         self._window_rows += rows
+        if self._shared is not None:
+            self._shared.append(self._pending)
         if rows and factor:
             scale = self._scaler.get_scale() if self._scaler else 1
             self._loss.add_(loss.detach().reshape(1), alpha=factor * rows * accumulate / scale)
@@ -156,8 +164,7 @@ class ClosureSource(Source):
         if self.trainer.global_step - self._offset > chain.step and not chain.finished:
             # An overflow, or a training_step that returned None: the chain waits, and the plan goes on.
             self._skipped += 1
-            self._window_rows, self._window_open = 0, False
-            self._loss.zero_()
+            self._close_window()
             chain.end_step()
         stepped, self._boundary = chain.step > self._boundary, chain.step
         return stepped
@@ -183,11 +190,11 @@ class ClosureSource(Source):
         return node
 
     def _loss_note(self) -> str:
-        return self._reading.note if self._reading else "The loss could not be tried. U is num_data × the loss."
+        return self.reading.note if self.reading else "The loss could not be tried. U is num_data × the loss."
 
     @torch.no_grad()
     def transition(self) -> None:
-        chain, rows = self.run.chain, self._window_rows
+        chain = self.run.chain
         if not self._window_open or chain.finished:
             return
         if self._first_step and self._versions != self._gradient_versions():
@@ -196,24 +203,64 @@ class ClosureSource(Source):
                 "on_before_optimizer_step), which changes the target. Remove it."
             )
         self._first_step = False
+        target = self.run.target
+        self.run.weights.keep_buffers(0)
+        if target and (target.full_batch or target.order.independent or target.state.anchor):
+            chain.advance()  # Lightning's batch cannot serve, so its step was only for the module's logs and hooks.
+        else:
+            chain.transition(self._gather(), self._gradient)
+        self._show()
+        self._close_window()
+
+    def _gather(self) -> Tensor:
+        """Write each chain's gradient, and return its loss."""
+        chain, weights, rows = self.run.chain, self.run.weights, self._window_rows
         accumulate, unit = self.trainer.accumulate_grad_batches, self._unit
         if self.trainer.world_size > 1:  # Replicas stay identical only if all that they act on is.
             shared = self.trainer.strategy.reduce(
                 torch.cat([self._loss, self._loss.new_tensor([rows, unit])]), reduce_op="mean"
             )
             self._loss, (rows, unit) = shared[:1], shared[1:].tolist()
-        factor = accumulate * unit / rows if self._by_size else 1.0
-        if self._mean_window and chain.setup.temperature:
-            factor *= rows / self._mean_window  # So that the data of a short last batch count no more than others.
-        gradients, num_data = [parameter.grad for parameter in self._parameters], self.run.workload.num_data
-        of_prior = self.run.weights.gather_gradient(
-            chain.state.position[0], gradients, num_data, self._gradient[0], factor
+        # So that the data of a short last batch count no more than others.
+        share = rows / self._mean_window if self._mean_window and chain.setup.temperature else 1.0
+        factor = share * (accumulate * unit / rows if self._by_size else 1.0)
+        position, gradients = chain.state.position, [parameter.grad for parameter in self._parameters]
+        loss = self._loss / rows + weights.gather_gradient(
+            position[0], gradients, self._num_data, self._gradient[0], factor
         )
-        chain.transition(self._loss / rows + of_prior, self._gradient)
-        self.run.weights.bind()  # cuDNN's RNNs move their weights.
-        self._optimizer.param_groups[0]["lr"] = chain.lr
+        if len(position) > 1:
+            others, self._gradient[1:] = self._other_chains(rows, share)
+            return torch.cat([loss, others.to(loss)])
+        if self.run.target:
+            self.run.target.count_batches(1)
+        return loss
+
+    def _other_chains(self, rows: float, share: float) -> tuple[Tensor, ...]:
+        """`rows` is the window's size, as a mean over the ranks."""
+        run, step = self.run, self._step
+        if isinstance(run.target, StepTarget):
+            return run.target.minibatch(run.weights.position, first=1)
+
+        def losses(chain: int) -> Iterator[Tensor]:
+            for batch in self._shared or []:
+                if batch.rows and (loss := step.loss(batch)) is not None:
+                    yield loss if batch.rows == rows else loss * (batch.rows / rows)
+
+        with step.unseen():
+            found = in_turn(run.weights, self._num_data, run.weights.position, losses, 1, step.loss_scale, share)
+        return tuple(self.trainer.strategy.reduce(part, reduce_op="mean") for part in found)
+
+    def _show(self) -> None:
+        """Point the module at the first chain, and never at a proposal. cuDNN's RNNs move their weights too."""
+        chain = self.run.chain
+        self.run.weights.bind(0, chain.point())
+        self._optimizer.param_groups[0]["lr"] = chain.lr * chain.scale(min(chain.step, self.run.plan.steps - 1))
+
+    def _close_window(self) -> None:
         self._window_rows, self._window_open = 0, False
         self._loss.zero_()
+        if self._shared:
+            self._shared.clear()
 
     def _gradient_versions(self) -> list[int] | None:
         return [p.grad._version for p in self._parameters if p.grad is not None] if self._first_step else None

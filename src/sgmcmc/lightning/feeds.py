@@ -63,7 +63,9 @@ def feed_of_rows(trainer: Any, coverage: Coverage) -> Feed | None:
     def load(places: list[int]) -> Batch:
         assert rows
         picked = [used[place] for place in places]
-        return Batch([tensor[picked] for tensor in tensors] if tensors else rows.collate(rows.load(picked)), len(picked))
+        return Batch(
+            [tensor[picked] for tensor in tensors] if tensors else rows.collate(rows.load(picked)), len(picked)
+        )
 
     return Feed(len(used), len(used), size, load)
 
@@ -79,7 +81,7 @@ def feed_of_batches(trainer: Any, most: int, seed: int) -> Feed:
             def load(places: list[int]) -> Batch:
                 return Batch(loader.collate_fn(load_items(loader.dataset, lists[places[0]])), sizes[places[0]])
         else:
-            batches = _held(islice(private.batches_of(trainer, _twin), limit))
+            batches = _held(islice(private.batches_of(trainer, twin_of), limit))
             sizes = [batch.rows for batch in batches]
 
             def load(places: list[int]) -> Batch:
@@ -96,7 +98,7 @@ def _is_indexed(loader: Any) -> bool:
     return has_batches and not isinstance(loader.dataset, IterableDataset)
 
 
-def _twin(loader: Any) -> Any:
+def twin_of(loader: Any) -> Any:
     """With workers and a generator of its own."""
     if not isinstance(loader, DataLoader):
         return copy.copy(loader)

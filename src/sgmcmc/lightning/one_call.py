@@ -8,9 +8,11 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from sgmcmc.adapt.choices import usual_batch_size
+from sgmcmc.adapt.start import Start
 from sgmcmc.engine.listeners import Adapter
 from sgmcmc.engine.schedules import Schedule
 from sgmcmc.errors import SettingError, VerdictWarning, check_count
@@ -40,6 +42,7 @@ class SamplerKeywords(TypedDict, total=False):
     until_ess: int | None
     chains: int | None
     same_start: bool | None
+    starts: Sequence[Start] | None
     mass: Any
     control_variates: bool | None
     adapters: Sequence[Adapter]
@@ -90,8 +93,9 @@ def sample(
             check_count(name, value)
     if steps and epochs:
         raise SettingError("Give the length as steps or as epochs, not both.")
-    size = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    small, kernel = size <= MOST_JUDGED and not has_hidden_units(model), keywords.get("kernel") or Auto()
+    kernel, lazy = keywords.get("kernel") or Auto(), any(map(is_lazy, model.parameters()))
+    size = 0 if lazy else sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    small = not lazy and size <= MOST_JUDGED and not has_hidden_units(model)
     loader = _loader(model, x, y, batch_size, size if small else None)
     if not (steps or epochs):
         if small and not kernel.approximation and keywords.get("temperature") != 0 and not isinstance(kernel, SGD):

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from pytorch_lightning.utilities import rank_zero_only
+from pytorch_lightning.utilities import CombinedLoader, rank_zero_only
 
 from sgmcmc import seeds
+from sgmcmc.flavours import is_a
 
 
 def checkpoint_of(trainer: Any) -> dict[str, Any]:
@@ -20,7 +21,8 @@ def given_train_loader(trainer: Any) -> Any:
 
 def batches_of(trainer: Any, twin: Callable[[Any], Any]) -> Iterator[Any]:
     """An epoch from the `twin` of each training loader, combined as the Trainer combines them."""
-    own = trainer.fit_loop._combined_loader
+    own = trainer.fit_loop._combined_loader or given_train_loader(trainer)
+    own = own if is_a(own, "CombinedLoader") else CombinedLoader(own, "max_size_cycle")
     combined = type(own)(own.iterables, own._mode)
     combined.flattened = [twin(loader) for loader in own.flattened]
     return (batch for batch, *_ in combined)

@@ -40,9 +40,8 @@ def refuse_unsupported(trainer: Any, module: Any, settings: Settings) -> None:
         "until_ess runs on one device: give the run a fixed length": settings.until_ess and trainer.world_size > 1,
         "Apple's GPUs have no float64, which this run needs. Pass accelerator='cpu' to the Trainer": needs_float64
         and trainer.strategy.root_device.type == "mps",
-        "A lazy layer has no weights yet. Call the module on one batch before fit": any(
-            map(is_lazy, module.parameters())
-        ),
+        "A lazy layer has no weights for DDP to share. Call the module on one batch before fit": trainer.world_size > 1
+        and any(map(is_lazy, module.parameters())),
         "A Trainer takes one Sampler": sum(is_a(callback, "Sampler") for callback in trainer.callbacks) > 1,
         "The plan needs the run's length: set max_epochs or max_steps": trainer.max_epochs == trainer.max_steps == -1,
         "max_epochs=0, max_steps=0 or limit_train_batches=0 leaves no step to take": 0

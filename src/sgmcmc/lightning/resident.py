@@ -44,9 +44,11 @@ class ResidentSource(Source):
 
     def workload(self) -> Workload:
         assert self.data
-        batch_size = min(self._loader.batch_size, len(self.data))
+        kernel = self.settings.kernel
+        reads_all = kernel.proposes and not isinstance(kernel, CorrectedKernel)
+        batch_size = len(self.data) if reads_all else min(self._loader.batch_size, len(self.data))
         # A step that reads all the data is an epoch.
-        epoch = 1 if isinstance(self.settings.kernel, CorrectedKernel) else -(-len(self.data) // batch_size)
+        epoch = 1 if isinstance(kernel, CorrectedKernel) else -(-len(self.data) // batch_size)
         limits = [self.trainer.max_steps, (self.trainer.max_epochs or -1) * epoch]
         steps = min(limit for limit in limits if limit > 0)
         data = self.data

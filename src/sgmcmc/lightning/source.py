@@ -5,7 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from sgmcmc.data.tensors import Split
+from sgmcmc.engine.target import Rereadable
 from sgmcmc.engine.workload import Workload
+from sgmcmc.lightning.loss.reading import Reading
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.settings import Settings
 
@@ -16,6 +18,7 @@ class Source:
     """`data` is the training set, if the source keeps it resident."""
 
     data: Split | None = None
+    reading: Reading | None = None
     validate_every: int
 
     def __init__(self, trainer: Any, module: Any, settings: Settings) -> None:
@@ -25,6 +28,10 @@ class Source:
 
     def workload(self) -> Workload:
         raise NotImplementedError
+
+    def supply(self) -> Split | Rereadable | None:
+        """The data for a run's target. Called after `workload`."""
+        return self.data
 
     def attach(self, run: Run) -> None:
         raise NotImplementedError

@@ -27,19 +27,15 @@ _BASES = ("Callback", "BayesianModule", "LightningModule", "ModelHooks", "DataHo
 
 
 def choose_source(trainer: Any, module: Any, settings: Settings) -> Source:
-    need, reason = settings.needs_resident_data, None
+    reason = None
     if isinstance(module, BayesianModule):
         loader = private.given_train_loader(trainer)
         if not (reason := _obstacle(trainer, module, settings, loader)):
             return ResidentSource(trainer, module, settings, loader)
         if module.likelihood.gibbs:
-            need = "A noise level with Gibbs steps"
-    if need:
-        raise SettingError(
-            f"{need} takes more than Lightning's one gradient a step, so it needs a BayesianModule with its data "
-            f"in tensors; here {reason or 'the module is not one'}. Change that, or use sghmc with chains=1 and "
-            "pool runs of several seeds with Posterior.load."
-        )
+            raise SettingError(
+                f"A noise level with Gibbs steps needs its data in tensors, on the fast path; here {reason}."
+            )
     return ClosureSource(trainer, module, settings, reason)
 
 
@@ -62,8 +58,9 @@ def _obstacle(trainer: Any, module: Any, settings: Settings, loader: Any) -> str
         "it runs on several devices": trainer.world_size > 1,
         f"precision is {trainer.precision}": "mixed" in str(trainer.precision),
         "accumulate_grad_batches is set": trainer.accumulate_grad_batches > 1,
-        "limit_train_batches is set": trainer.limit_train_batches != 1 or isinstance(trainer.limit_train_batches, int),
-        "limit_val_batches is set": trainer.limit_val_batches not in (0, 1),
+        "limit_train_batches is set": not trainer.fast_dev_run
+        and (trainer.limit_train_batches != 1 or isinstance(trainer.limit_train_batches, int)),
+        "limit_val_batches is set": not trainer.fast_dev_run and trainer.limit_val_batches not in (0, 1),
         "val_check_interval is a time": not isinstance(trainer.val_check_interval, int | float),
         "reload_dataloaders_every_n_epochs is set": trainer.reload_dataloaders_every_n_epochs,
         "num_data is not the size of the data": settings.num_data not in (None, len(split)),

@@ -15,7 +15,7 @@ from sgmcmc.engine.target import Anchor, Target
 from sgmcmc.engine.weights import Weights
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import BATCHED_SIZE, PIECE
-from sgmcmc.lightning.coverage import coverage_of
+from sgmcmc.lightning.coverage import Coverage
 from sgmcmc.lightning.feeds import MOST_BYTES, Feed, bytes_in, feed_of_batches, feed_of_rows
 from sgmcmc.lightning.loss.rule import BATCH_SCALE, CONTRASTIVE, NO_SUM
 from sgmcmc.lightning.loss.trial import eager, seeded
@@ -28,11 +28,14 @@ ATTEMPTS = 32  # At a batch that training_step does not skip.
 class LoaderData:
     """A run's `Rereadable`. Nothing is read until it is asked for."""
 
-    def __init__(self, step: OwnStep, num_data: int) -> None:
+    def __init__(self, step: OwnStep, num_data: int, coverage: Coverage) -> None:
         self.step, self.num_data, self.trainer = step, num_data, step.trainer
-        self._rows = feed_of_rows(self.trainer, coverage_of(self.trainer.train_dataloader))
+        self._coverage = coverage
         self._parameters = sum(parameter.numel() for parameter in step.module.parameters())
-        self.is_quick = bool(self._rows) and not getattr(self.trainer.train_dataloader, "num_workers", 0)
+
+    @property
+    def is_quick(self) -> bool:
+        return bool(self._rows) and not getattr(self.trainer.train_dataloader, "num_workers", 0)
 
     @cached_property
     def feed(self) -> Feed:
@@ -83,6 +86,10 @@ class LoaderData:
         size = feed.units if whole else feed.per_batch * self.trainer.accumulate_grad_batches
         order = BatchOrder(feed.units, size, seed, chains, independent)
         return StepTarget(self, weights, order, order.batch_size == feed.units and not self.chance)
+
+    @cached_property
+    def _rows(self) -> Feed | None:
+        return feed_of_rows(self.trainer, self._coverage)
 
     @cached_property
     def _row_bytes(self) -> float:

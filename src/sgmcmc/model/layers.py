@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from itertools import permutations
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from sgmcmc.errors import SettingError
 from sgmcmc.model.bayesian import BayesianModule
@@ -22,7 +23,7 @@ def freeze_others(module: nn.Module, patterns: Sequence[str] | None) -> list[nn.
     chosen = {id(parameter) for name, parameter in named if any(matches(name, p) for p in patterns)}
     if isinstance(module, BayesianModule):  # Frozen, a noise level would stay at an arbitrary 1.
         chosen |= set(map(id, module.likelihood.parameters()))
-    others = [p for p in module.parameters() if p.requires_grad and id(p) not in chosen]
+    others = [p for p in module.parameters() if p.requires_grad and id(p) not in chosen and not is_lazy(p)]
     for parameter in others:
         parameter.requires_grad_(False)
     return others

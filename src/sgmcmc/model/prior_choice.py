@@ -27,8 +27,9 @@ class Group:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """A BayesianModule's tensors also answer to the names that they have in its network."""
-    return fnmatchcase(name, pattern) or fnmatchcase(name.removeprefix("network."), pattern)
+    """A BayesianModule's tensors also answer to the names that they have in its network, and compiled ones to theirs."""
+    plain = name.replace("_orig_mod.", "")
+    return any(fnmatchcase(each, pattern) for own in (name, plain) for each in (own, own.removeprefix("network.")))
 
 
 def own_terms(module: nn.Module) -> list[Any]:

@@ -22,8 +22,6 @@ def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learn
         f"{name if kernel.proposes else 'control_variates'} needs an exact U, and with {' and '.join(chance)} there is "
         "none. Use sghmc or csghmc, without control variates": chance
         and (kernel.proposes or settings.control_variates),
-        f"{name} judges its proposals by the batch's energy, so the batch must be all the data": kernel.proposes
-        and not (corrected or (setup.target and setup.target.full_batch)),
         f"Metropolis cannot explore {size:,} parameters (its limit is {METROPOLIS_LIMIT:,}). Use sghmc": (
             isinstance(kernel, Metropolis) and size > METROPOLIS_LIMIT
         ),

@@ -1,6 +1,7 @@
 """One run: settings made into a plan and a chain, new or resumed."""
 
 import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +21,7 @@ from sgmcmc.engine.potential import Potential
 from sgmcmc.engine.recorded.steps import RecordedSteps
 from sgmcmc.engine.schedules import Constant
 from sgmcmc.engine.state import as_data, restore
-from sgmcmc.engine.target import ResidentTarget
+from sgmcmc.engine.target import Rereadable, ResidentTarget, Target
 from sgmcmc.engine.weights import Weights
 from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError, check_unchanged
@@ -36,19 +37,23 @@ from sgmcmc.sampling.inspection import inspect_model, log_densities
 from sgmcmc.sampling.migration import migrated
 from sgmcmc.sampling.planning import first_horizon, make_plan
 from sgmcmc.sampling.refusals import refuse_unsuitable
+from sgmcmc.sampling.rereading import Use, use_of
 from sgmcmc.sampling.settings import Settings
 from sgmcmc.sampling.spread import RunningMoments
 
 
 class Run:
-    """`data` is the training set if it is resident. `saved` is an earlier `state_dict`, and `log_every` is in steps."""
+    """`data` are resident, or can be read again, or are None where only Lightning's loop can read them.
+
+    `saved` is an earlier `state_dict`, and `log_every` is in steps.
+    """
 
     def __init__(
         self,
         settings: Settings,
         module: nn.Module,
         workload: Workload,
-        data: Split | None,
+        data: Split | Rereadable | None,
         seed: int,
         saved: dict[str, Any],
         log_every: int = 50,
@@ -60,7 +65,9 @@ class Run:
         self._read_model(data, saved)
         potential = Potential(self.weights, workload.num_data)
         self.has_gibbs_steps = bool(potential.gibbs_laws or (self.likelihood and self.likelihood.gibbs))
-        self.is_steady = bool(self.target and inspect_model(self.target)) and not (self.has_gibbs_steps or self.chance)
+        repeats = inspect_model(self.target) if isinstance(self.target, ResidentTarget) else self.rereading.exact
+        self.is_steady = repeats and not (self.has_gibbs_steps or self.chance)
+        workload = self.workload
         laplace = None if saved else self._scatter(potential)
         self.tuning = saved["tuning"] if saved else tuning.choose(self, laplace)
         horizon = first_horizon(settings, workload, quick=bool(laplace and laplace.fits) and self.tuning == "adjusted")
@@ -106,7 +113,7 @@ class Run:
 
     @property
     def gradients(self) -> int:
-        return self.chain.state.data.gradients if self.target else self.chain.step
+        return self.chain.state.data.gradients if self.target else self.chain.step * len(self.weights.position)
 
     @property
     def prior_text(self) -> str:
@@ -136,7 +143,7 @@ class Run:
     def log_density(self) -> dict[str, list[float | None]]:
         """The two sources probe other rows, so their values have other names."""
         batches, target = {}, self.target
-        if target and self.is_steady:
+        if isinstance(target, ResidentTarget) and self.is_steady:
             batches["likelihood"] = [part[: None if target.full_batch else 256] for part in target.chunks[0]]
         elif self.workload.probe is not None and not self.weights.buffers():
             batches["model"] = self.workload.probe
@@ -148,6 +155,7 @@ class Run:
             "tuning": self.tuning,
             "holds_padding": bool(self.weights.prior.padding),
             "starts": self.starts,
+            "rereading": tuple(self.rereading),
             "method": self._method(),
             "identity": self.identity,
             "log_density": self.log_density,
@@ -156,7 +164,7 @@ class Run:
             "adapters": {name: as_data(part.state) for name, part in self._stateful().items()},
         }
 
-    def _read_model(self, data: Split | None, saved: dict[str, Any]) -> None:
+    def _read_model(self, data: Split | Rereadable | None, saved: dict[str, Any]) -> None:
         settings, module, batch_size = self.settings, self.module, self.workload.batch_size
         given = Flat() if self.workload.loss_holds_prior else settings.prior
         prior = JointPrior(module, given, saved.get("holds_padding", True), tuning.default_prior(self, saved))
@@ -164,19 +172,26 @@ class Run:
         size = sum(free.numel() for free in prior.start.values())
         self.identifiable = size <= MOST_JUDGED and not has_hidden_units(module, prior.constrained)
         self.chance = random_layers(module) + ["augmentation"] * self.workload.augmented
-        self.is_resident = data is not None
-        chains = saved["method"]["chains"] if saved else tuning.usual_chains(self, size)
+        self.is_resident = isinstance(data, Split)
+        self.rereading = Use() if isinstance(data, Split | None) else use_of(self, data, saved)
+        chains = saved["method"]["chains"] if saved else max(tuning.usual_chains(self, size), self.rereading.chains)
         self.weights = Weights(prior, settings.chains or chains, settings.temperature)
         settings = self.settings = tuning.with_mass(self, saved)
-        self.target = None
-        if data is not None:
+        self.target: Target | None = None
+        # Reshuffled batches cancel each other's noise over an epoch, which these methods do not allow for.
+        independent = isinstance(settings.kernel, CorrectedKernel) or bool(settings.kernel.noise_estimate)
+        if isinstance(data, Split):
             assert isinstance(module, BayesianModule) and batch_size
-            # Reshuffled batches cancel each other's noise over an epoch, which these methods do not allow for.
-            independent = isinstance(settings.kernel, CorrectedKernel) or bool(settings.kernel.noise_estimate)
             independent |= self.automatic and settings.learned_mass == "kronecker"
             position = self.weights.position
             order = BatchOrder(len(data), batch_size, self.seed, len(position), independent, position.device)
             self.target = ResidentTarget(module, self.weights, data.to(position.device), order)
+        elif data and self.rereading.target:
+            self.target = data.target(self.weights, self.seed, independent, self.rereading.every_step)
+            if self.rereading.every_step:
+                self.workload = replace(self.workload, batch_size=self.workload.rows)
+            if settings.needs_target and not self.chance:
+                self.chance = [] if self.rereading.exact else data.chance
 
     def _scatter(self, potential: Potential) -> Laplace | None:
         """Start the chains apart, unless the weights are trained ones. Returns the one mode that they all lead to."""
@@ -185,13 +200,16 @@ class Run:
         centred = any(getattr(group.prior, "mean", 0) == "initial" for group in weights.prior.groups)
         trained = frozen or centred or getattr(self.module, "same_start", False)
         starts = plain = weights.position
-        if len(starts) > 1 and not (trained if settings.same_start is None else settings.same_start):
+        can_settle = self.identifiable and (self.is_resident or self.rereading.exact)
+        if settings.starts:
+            starts = plain = start.given(settings.starts, weights)
+        elif len(starts) > 1 and not (trained if settings.same_start is None else settings.same_start):
             plain = starts if frozen else start.reinitialised(weights, self.seed)
-            starts = start.scattered(plain, weights, self.seed, self.identifiable)
+            starts = start.scattered(plain, weights, self.seed, can_settle or (self.identifiable and self.automatic))
         if target and self.identifiable and self.is_steady:
             with target.uncounted():
                 starts = start.within_support(starts, target, potential, self.seed)
-        if target and self.identifiable and not (tuning.finds_start(self) or torch.equal(starts, plain)):
+        if target and can_settle and not (tuning.finds_start(self) or torch.equal(starts, plain)):
             with target.uncounted():
                 starts = start.settled(starts, target, potential)
         weights.position.copy_(starts)
