@@ -257,9 +257,7 @@ def clip(self, *arguments, **options):
         ({"configure_gradient_clipping": clip}, {}, "configure_gradient_clipping"),
         ({"on_after_backward": clip}, {}, "edits the gradients"),
         ({"on_before_optimizer_step": clip}, {}, "edits the gradients"),
-        ({}, {"chains": 2}, "chains=2.*Posterior.load"),
-        ({}, {"control_variates": True}, "control_variates"),
-        ({}, {"kernel": HMC()}, "HMC takes more"),
+        ({}, {"kernel": HMC(), "trainer": {"reload_dataloaders_every_n_epochs": 1}}, "HMC needs.*reload_dataloaders"),
         ({}, {"parameters": "haed.*"}, "matches no parameter"),
     ],
 )

@@ -10,9 +10,7 @@ from sgmcmc.errors import SettingError
 from sgmcmc.functional import Tensors, call_with
 from sgmcmc.kernels import Kernel
 from sgmcmc.model.layers import random_layers
-from sgmcmc.seeds from functools import partial
-
-import numpy_generator, preserved_randomness
+from sgmcmc.seeds import numpy_generator, preserved_randomness
 
 REFRESH_BATCHES = 60  # At BatchNorm's usual momentum, 0.2 % of the old statistics remains.
 

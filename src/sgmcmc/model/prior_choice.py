@@ -27,7 +27,7 @@ class Group:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """A BayesianModule's tensors also answer to the names that they have in its network, and compiled ones to theirs."""
+    """A tensor also answers to its name in a BayesianModule's network, and to its name before torch.compile."""
     plain = name.replace("_orig_mod.", "")
     return any(fnmatchcase(each, pattern) for own in (name, plain) for each in (own, own.removeprefix("network.")))
 
