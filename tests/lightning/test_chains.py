@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+from pathlib import Path
 
 import lightning.pytorch
 import pytest
@@ -53,9 +54,9 @@ class Ragged:
 
 
 METHODS = {
-    "chains": {"kernel": KERNEL, "steps": 300},
-    "diagonal mass": {"kernel": KERNEL, "steps": 300, "mass": "diagonal"},
-    "kronecker mass": {"kernel": KERNEL, "steps": 300, "mass": "kronecker"},
+    "chains": {"kernel": BAOAB(0.003, 0.7), "steps": 300},
+    "diagonal mass": {"kernel": BAOAB(0.003, 0.7), "steps": 400, "mass": "diagonal"},
+    "kronecker mass": {"kernel": BAOAB(0.003, 0.7), "steps": 400, "mass": "kronecker"},
     "control variates": {"kernel": BAOAB(0.02, 0.6), "steps": 150, "control_variates": True},
     "fisher": {"kernel": SGHMC(0.004, 0.7, noise_estimate="fisher"), "steps": 200},
     "hmc": {"kernel": HMC(leapfrog_steps=4), "steps": 80},
@@ -92,7 +93,9 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
-@pytest.mark.parametrize(("kernel", "steps"), [(BAOAB(1e-3 * 60, 0.8), 150), (HMC(leapfrog_steps=4), 60)], ids=repr)
+@pytest.mark.parametrize(
+    ("kernel", "steps"), [(BAOAB(0.2, 0.7), 250), (HMC(epsilon=0.015, leapfrog_steps=4), 40)], ids=["baoab", "hmc"]
+)
 def test_any_loader_that_can_be_read_again(make, kernel, steps):
     problem = Conjugate(outputs=60)
     options = make(dicts(problem)) | {"steps": steps, "chains": 3, "prior": problem.prior, "burn_in": 0.4}
@@ -133,7 +136,7 @@ def test_what_has_no_exact_energy_is_refused_by_its_cause():
             return self.rows
 
     problem = Conjugate(outputs=3)
-    with pytest.raises(SettingError, match="HMC needs an exact U.*randomness in training_step"):
+    with pytest.raises(SettingError, match=r"HMC needs an exact U.*randomness in training_step"):
         fit(theirs(problem, training_step=noisy), problem.loader(), HMC(), steps=50)
     with pytest.raises(SettingError, match="BatchNorm and dropout"):
         fit(Classifier(), class_loader(), KERNEL, steps=50, control_variates=True)
@@ -267,6 +270,7 @@ def test_a_compiled_module_gives_the_chains_of_the_plain_one(kernel, package):
         torch.manual_seed(0)
         problem = Conjugate(outputs=3)
         options = {"steps": 5, "chains": 2, "package": package, "directory": directory, "parameters": "linear.weight"}
+        options["same_start"] = True
         return fit(wrap(theirs(problem, package)), problem.loader(50), kernel, **options)
 
     def layer(module):
@@ -300,4 +304,4 @@ def test_fast_dev_run_gives_a_posterior_and_leaves_the_folder_free(own, kernel, 
     options = {"prior": Gaussian()} if own else {}
     sampler = Sampler(kernel, chains=2, samples=50, mass="diagonal", directory="run", verbose=False, **options)
     package.Trainer(fast_dev_run=True, callbacks=[sampler], **QUIET).fit(module, problem.loader(), problem.loader())
-    assert sampler.posterior.outputs(module, problem.x).shape == (2, 1, 100, 3) and not os.path.exists("run")
+    assert sampler.posterior.outputs(module, problem.x).shape == (2, 1, 100, 3) and not Path("run").exists()

@@ -21,7 +21,8 @@ def given_train_loader(trainer: Any) -> Any:
 
 def batches_of(trainer: Any, twin: Callable[[Any], Any]) -> Iterator[Any]:
     """An epoch from the `twin` of each training loader, combined as the Trainer combines them."""
-    own = trainer.fit_loop._combined_loader or given_train_loader(trainer)
+    own = trainer.fit_loop._combined_loader
+    own = given_train_loader(trainer) if own is None else own
     own = own if is_a(own, "CombinedLoader") else CombinedLoader(own, "max_size_cycle")
     combined = type(own)(own.iterables, own._mode)
     combined.flattened = [twin(loader) for loader in own.flattened]

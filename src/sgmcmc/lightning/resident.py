@@ -10,6 +10,7 @@ import torch
 from sgmcmc.engine.recorded.compiled import CompiledSteps, pays
 from sgmcmc.engine.recorded.cores import limited_to, share_cores
 from sgmcmc.engine.recorded.replayed import ReplayedSteps
+from sgmcmc.engine.target import ResidentTarget
 from sgmcmc.engine.workload import Workload
 from sgmcmc.kernels import CorrectedKernel
 from sgmcmc.lightning import loaders, private
@@ -56,7 +57,7 @@ class ResidentSource(Source):
 
     def attach(self, run: Run) -> None:
         self.run, wanted, chain, target = run, self.settings.compile, run.chain, run.target
-        assert target
+        assert isinstance(target, ResidentTarget)
         if wanted is False or isinstance(self.settings.kernel, CorrectedKernel):
             return
         if chain.state.position.is_cuda:
