@@ -14,7 +14,6 @@ from helpers import (
 from torch import nn
 
 from sgmcmc import SGD, SWAG, VI, BayesianModule, Categorical, Cyclical, MCDropout
-from sgmcmc.errors import SettingError
 
 DECAY = Cyclical(1, exploration=0)
 
@@ -46,13 +45,12 @@ def test_swag_draws_have_the_iterates_mean_and_covariance():
     assert errors_from(white.prod(1), 0) < 4
 
 
-def test_batchnorm_statistics_are_refreshed_for_unvisited_weights():
-    posterior = fit(bayesian_classifier(), class_loader(batch_size=60), VI(0.01, initial_sd=0.5), steps=20, samples=3)
+@pytest.mark.parametrize(("make", "prefix"), [(bayesian_classifier, "network"), (Classifier, "net")])
+def test_batchnorm_statistics_are_refreshed_for_unvisited_weights(make, prefix):
+    posterior = fit(make(), class_loader(batch_size=60), VI(0.01, initial_sd=0.5), steps=20, samples=3)
     states = next(posterior.runs[0].states(range(3)))
-    expected = states["network.body.0.weight"] @ class_data().tensors[0].mean(0) + states["network.body.0.bias"]
-    torch.testing.assert_close(states["network.body.1.running_mean"], expected, atol=0.01, rtol=0)
-    with pytest.raises(SettingError, match="BatchNorm"):
-        fit(Classifier(), class_loader(), VI(0.01), steps=20, directory="other")
+    expected = states[f"{prefix}.body.0.weight"] @ class_data().tensors[0].mean(0) + states[f"{prefix}.body.0.bias"]
+    torch.testing.assert_close(states[f"{prefix}.body.1.running_mean"], expected, atol=0.01, rtol=0)
 
 
 def test_dropout_draws_have_the_law_of_the_network_with_dropout_on():

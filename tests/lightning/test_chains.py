@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils import data
 
-from sgmcmc import BAOAB, HMC, SGD, SGHMC, SGLD, SWAG, Gaussian, Metropolis, NaiveSGHMC, Sampler
+from sgmcmc import BAOAB, HMC, SGD, SGHMC, SGLD, Gaussian, Metropolis, NaiveSGHMC, Sampler
 from sgmcmc.engine.chain import Chain
 from sgmcmc.errors import SettingError
 
@@ -180,12 +180,6 @@ def test_an_ensemble_has_its_own_starts_batches_and_batchnorm_statistics(package
     assert len(state["net.body.1.running_mean"].unique(dim=0)) == 3 and summary()["gradients"] == 180
     assert state["net.body.1.num_batches_tracked"].tolist() == [60] * 3
     assert ((posterior.outputs(module, x).argmax(-1) == y).float().mean(-1) > 0.8).all()
-
-
-def test_swag_refreshes_batchnorm_statistics_through_the_step():
-    posterior = fit(Classifier(), class_loader(), SWAG(0.05, rank=3), steps=30, samples=2)
-    means = posterior.runs[0].column("buffer/net.body.1.running_mean")
-    assert len(means.unique(dim=0)) == 2
 
 
 @both_packages

@@ -89,7 +89,8 @@ def test_a_finding_names_a_cure_that_earns_the_pass(make, fault, verdict, words,
 
 def test_auto_says_when_a_larger_batch_is_the_cure():
     problem = Conjugate(1000, 1)
-    slow = fit(Regression(problem), problem.loader(2), None, steps=300, prior=problem.prior)
+    reloading = {"reload_dataloaders_every_n_epochs": 1}  # Or Auto would take all the rows at each step.
+    slow = fit(Regression(problem), problem.loader(2), None, steps=300, prior=problem.prior, trainer=reloading)
     assert "raise the batch size, since its noise" in said(slow)
     larger = fit(Regression(problem), problem.loader(1000), None, steps=300, prior=problem.prior, directory="large")
     assert "its noise" not in said(larger) and larger.summary["diagnostics"]["ess"] > slow.summary["diagnostics"]["ess"]
