@@ -30,6 +30,7 @@ from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.joint_prior import JointPrior
 from sgmcmc.model.layers import MOST_JUDGED, has_hidden_units, random_layers
 from sgmcmc.model.likelihoods import likelihood_of
+from sgmcmc.model.pretrained import has_backbone, pretrained_prior
 from sgmcmc.model.priors import Flat
 from sgmcmc.posterior.pooling import differing_density
 from sgmcmc.sampling import tuning
@@ -154,6 +155,7 @@ class Run:
             "seed": self.seed,
             "tuning": self.tuning,
             "holds_padding": bool(self.weights.prior.padding),
+            "on_backbone": self.on_backbone,
             "starts": self.starts,
             "rereading": tuple(self.rereading),
             "method": self._method(),
@@ -167,7 +169,9 @@ class Run:
     def _read_model(self, data: Split | Rereadable | None, saved: dict[str, Any]) -> None:
         settings, module, batch_size = self.settings, self.module, self.workload.batch_size
         given = Flat() if self.workload.loss_holds_prior else settings.prior
-        prior = JointPrior(module, given, saved.get("holds_padding", True), tuning.default_prior(self, saved))
+        self.on_backbone = saved.get("on_backbone", False) if saved else has_backbone(module)
+        default = pretrained_prior(module) if self.on_backbone else tuning.default_prior(self, saved)
+        prior = JointPrior(module, given, saved.get("holds_padding", True), default)
         self.likelihood = likelihood_of(module, settings.likelihood)
         size = sum(free.numel() for free in prior.start.values())
         self.identifiable = size <= MOST_JUDGED and not has_hidden_units(module, prior.constrained)
