@@ -40,8 +40,7 @@ def given(starts: Sequence[Start], weights: Weights) -> Tensor:
                 raise SettingError(f"starts[{chain}] has another {name}, which is frozen, so that all chains share it.")
         for name, buffer in weights.buffers().items():
             buffer[chain] = values.get(name, buffer[chain])
-        sampled = {name: values[name].detach().to(parameter) for name, parameter in weights.parameters.items()}
-        rows.append(weights.flattened(weights.prior.inverse(sampled, mending=True)))
+        rows.append(weights.start_at(dict(values)))
     return torch.stack(rows)
 
 
@@ -55,7 +54,7 @@ def reinitialised(weights: Weights, seed: int) -> Tensor:
             weights.bind(chain, starts)
             for layer in reversed(layers):  # Containers come last, as they do in construction.
                 layer.reset_parameters()  # type: ignore[operator]
-            starts[chain] = weights.flattened(weights.prior.present())
+            starts[chain] = weights.start_at(dict(weights.parameters))
     weights.bind()
     return starts
 

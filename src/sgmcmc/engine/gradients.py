@@ -69,7 +69,7 @@ class Gradients:
                     raise RuntimeError("the model replaces a buffer instead of changing it in place")
                 return value
 
-            return call_with(self.weights.module, tensors | values, loss)
+            return call_with(self.weights.module, tensors | self.weights.typed(values), loss)
 
         buffers, chains = self.weights.buffers(), len(self.weights.position)
         if len(position) != chains:

@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from sgmcmc.errors import SettingError
@@ -21,7 +21,8 @@ class Weights:
     def __init__(self, prior: JointPrior, chains: int = 1, temperature: float = 1.0) -> None:
         self.module, self.prior, self.temperature = prior.module, prior, temperature
         self.parameters = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
-        _check_types({parameter.dtype for parameter in self.parameters.values()})
+        self._types = {name: p.dtype for name, p in self.parameters.items() if p.dtype != prior.start[name].dtype}
+        _check_types({free.dtype for free in prior.start.values()})
         self.shapes = {name: free.shape for name, free in prior.start.items()}
         self.sizes = [shape.numel() for shape in self.shapes.values()]
         self.size = sum(self.sizes)
@@ -47,18 +48,31 @@ class Weights:
     def values(self, flat: Tensor) -> Tensors:
         """[..., D] as the module's tensors [..., *shape], on their own scale."""
         if self.prior.is_identity:
-            return self.views(flat)
+            return self.typed(self.views(flat))
 
         def of_row(row: Tensor) -> Tensors:
-            return self.prior.values(self.views(row.to(self.position.device)), density=False)[0]
+            return self.typed(self.prior.values(self.views(row.to(self.position.device)), density=False)[0])
 
         if flat.ndim == 1:
             return of_row(flat)
         found = _over_rows(of_row, flat.flatten(0, -2))
         return {name: tensor.unflatten(0, flat.shape[:-1]).to(flat.device) for name, tensor in found.items()}
 
+    def typed(self, values: Tensors) -> Tensors:
+        """In the module's own types: the inverse of `as_real`."""
+        return values | {
+            name: torch.complex(*values[name].unbind(-1)) if kind.is_complex else values[name].to(kind)
+            for name, kind in self._types.items()
+        }
+
+    def start_at(self, values: Tensors) -> Tensor:
+        """The position of a module's tensors. A value outside its prior's support is drawn afresh."""
+        real = {name: as_real(values[name].detach().to(parameter)) for name, parameter in self.parameters.items()}
+        return self.flattened(self.prior.inverse(real, mending=True))
+
     def free(self, values: Tensors) -> Tensor:
         """The inverse of `values`, for tensors [rows, *shape]."""
+        values = {name: as_real(values[name]) for name in self.shapes}
         if self.prior.is_identity:
             return torch.cat([values[name].reshape(len(values[name]), -1) for name in self.shapes], 1)
         on_device = {name: values[name].to(self.position) for name in self.shapes}
@@ -83,7 +97,7 @@ class Weights:
             for parameter, gradient in zip(self.parameters.values(), gradients, strict=True)
         ]
         if self.prior.is_plain:
-            torch.cat([part.flatten() for part in parts], out=out)
+            torch.cat([(as_real(part) if self._types else part).flatten() for part in parts], out=out)
             if factor != 1:
                 out.mul_(factor)
             return 0.0
@@ -116,7 +130,7 @@ class Weights:
     def bind(self, chain: int = 0, position: Tensor | None = None) -> None:
         """Point the module at one chain: at its own position, or at its row of another."""
         position = self.position if position is None else position
-        kept = self.prior.is_identity and chain == 0 and position is self.position
+        kept = self.prior.is_identity and not self._types and chain == 0 and position is self.position
         values = self._first_row if kept else self.values(position[chain])
         for parameter, value in zip(self.parameters.values(), values.values(), strict=True):
             parameter.data = value
@@ -139,7 +153,29 @@ class Weights:
 
     def _values_and_log_prior(self, row: Tensor) -> tuple[Tensors, Tensor | float]:
         values, density = self.prior.values(self.views(row), self.temperature)
+        values = self.typed(values)
         return values, density + call_with(self.module, values, self.prior.own_log_prior)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """As a chain holds it: a complex number as its two parts, and a half-precision one as float32."""
+    return (
+        torch.view_as_real(tensor.resolve_conj())
+        if tensor.is_complex()
+        else tensor.float()
+        if tensor.element_size() < 4
+        else tensor
+    )
+
+
+def joint_prior(module: nn.Module, make: Callable[[], JointPrior], takes_half: bool) -> JointPrior:
+    """`make()`, which sees the sampled parameters `as_real`."""
+    sampled = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    if any(p.dtype == torch.complex128 for p in sampled.values()):
+        raise SettingError("complex128 parameters cannot be stored. Use complex64, or pairs from torch.view_as_real.")
+    others = {n: p for n, p in sampled.items() if p.is_complex() or (takes_half and p.element_size() < 4)}
+    real = {name: as_real(parameter.detach()).requires_grad_() for name, parameter in others.items()}
+    return call_with(module, real, make) if real else make()
 
 
 def _over_rows(function: Callable[[Any], Any], rows: Any) -> Any:
@@ -152,8 +188,6 @@ def _over_rows(function: Callable[[Any], Any], rows: Any) -> Any:
 
 
 def _check_types(types: set[torch.dtype]) -> None:
-    if any(kind.is_complex for kind in types):
-        raise SettingError("Complex parameters cannot be sampled. Store them as pairs, with torch.view_as_real.")
     if len(types) > 1 or not types <= {torch.float32, torch.float64}:
         raise SettingError(
             f"The sampled parameters are {' and '.join(sorted(map(str, types)))}. They must be all float32 or "

@@ -20,7 +20,7 @@ from sgmcmc.engine.schedules import Schedule
 from sgmcmc.errors import DivergenceError, SettingError, StoreError
 from sgmcmc.flavours import Callback
 from sgmcmc.kernels import SGD, Auto, Kernel
-from sgmcmc.lightning import checkpoints, loaders, private
+from sgmcmc.lightning import backbone, checkpoints, loaders, private
 from sgmcmc.lightning.handed_back import HandedBack
 from sgmcmc.lightning.interrupts import Interrupts
 from sgmcmc.lightning.lazy import materialise
@@ -147,8 +147,10 @@ class Sampler(Callback):
         self._cleanup, self._run, self._saved, self.summary = ExitStack(), None, {}, {}
         self._trainer, self._monitor = trainer, None  # type: Any, Monitor | None
         self._freeze(pl_module)  # Before DDP takes its list of parameters.
+        self._cleanup.callback(stop_filling := backbone.fill_in_on_loading(trainer, pl_module))
 
         def configure_optimizers() -> tuple[list[ChainOptimizer], list[ChainScheduler]]:
+            stop_filling()  # The checkpoint has been loaded.
             self._freeze(pl_module)  # Again, for layers made in the module's own setup.
             check_selection(pl_module, self.settings.parameters)
             optimizer = ChainOptimizer([parameter for parameter in pl_module.parameters() if parameter.requires_grad])

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from sgmcmc import seeds
-from sgmcmc.lightning import private
+from sgmcmc.lightning import backbone, private
 from sgmcmc.runs import files
 
 
 def save(trainer: Any, directory: Path) -> None:
     """Every rank calls this. Lightning's own saving moves a file from the temporary folder, which can tear it."""
     checkpoint = private.checkpoint_of(trainer)
+    for key in backbone.left_out(trainer.lightning_module):
+        checkpoint["state_dict"].pop(key, None)
     for owner in ("", "datamodule_"):
         # Resuming does not need them, and one Path among them would keep the file from loading weights-only.
         keys = checkpoint.keys() & {f"{owner}{key}" for key in ("hyper_parameters", "hparams_name", "hparams_type")}

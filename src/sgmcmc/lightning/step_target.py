@@ -12,7 +12,7 @@ from sgmcmc.data.tensors import BatchOrder
 from sgmcmc.engine.gradients import Gradients, in_turn
 from sgmcmc.engine.recorded.rehearsal import agree, undone
 from sgmcmc.engine.target import Anchor, Target
-from sgmcmc.engine.weights import Weights
+from sgmcmc.engine.weights import Weights, as_real
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import BATCHED_SIZE, PIECE
 from sgmcmc.lightning.coverage import Coverage
@@ -107,7 +107,7 @@ class LoaderData:
                 batch = step.transferred(feed.load(units))
                 if (loss := step.loss(batch, exact=True)) is not None:
                     parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
-                    found = loss.detach(), torch.cat([part.to_dense().flatten() for part in parts])
+                    found = loss.detach(), torch.cat([as_real(part.to_dense()).flatten() for part in parts])
                     totals = [total + batch.rows * value for total, value in zip(totals, found, strict=True)]
         return totals
 

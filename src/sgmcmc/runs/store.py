@@ -149,8 +149,13 @@ def create(directory: Path, manifest: dict[str, Any], fixed: Tensors) -> None:
 
 
 def _save(path: Path, tensors: Tensors) -> None:
-    # safetensors refuses tensors that share memory.
-    own = {key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
+    own, seen = {}, set()
+    for key, tensor in tensors.items():  # safetensors refuses shared memory, but a backbone is too large to copy.
+        tensor = tensor.detach().cpu()
+        storage = tensor.untyped_storage()
+        is_alone = tensor.is_contiguous() and storage.nbytes() == tensor.nbytes and storage.data_ptr() not in seen
+        own[key] = tensor if is_alone else tensor.clone(memory_format=torch.contiguous_format)
+        seen.add(own[key].data_ptr())
     metadata = {"crc32": _checksum(own, own.__getitem__)}
     write_atomically(path, lambda partial: save_file(own, partial, metadata), SafetensorError)
 

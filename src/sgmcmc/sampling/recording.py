@@ -89,9 +89,9 @@ class _Storing(Observer):
 
 
 def disk_needed(run: Run) -> int:
-    """The draws, the fixed tensors and the checkpoint, which holds the module and the chain's state."""
+    """The draws, the fixed tensors and the checkpoint, which holds the sampled weights and the chain's state."""
     draw = [run.weights.position, run.weights.buffers()]
-    once = [run.weights.fixed(), run.module.state_dict(), run.state_dict()]
+    once = [run.weights.fixed(), run.weights.parameters, run.state_dict()]
     return len(run.plan.kept) * _bytes(draw) + _bytes(once)
 
 

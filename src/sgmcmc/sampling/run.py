@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from sgmcmc.engine.recorded.steps import RecordedSteps
 from sgmcmc.engine.schedules import Constant
 from sgmcmc.engine.state import as_data, restore
 from sgmcmc.engine.target import Rereadable, ResidentTarget, Target
-from sgmcmc.engine.weights import Weights
+from sgmcmc.engine.weights import Weights, joint_prior
 from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError, check_unchanged
 from sgmcmc.kernels import Auto, CorrectedKernel
@@ -171,7 +171,8 @@ class Run:
         given = Flat() if self.workload.loss_holds_prior else settings.prior
         self.on_backbone = saved.get("on_backbone", False) if saved else has_backbone(module)
         default = pretrained_prior(module) if self.on_backbone else tuning.default_prior(self, saved)
-        prior = JointPrior(module, given, saved.get("holds_padding", True), default)
+        make = partial(JointPrior, module, given, saved.get("holds_padding", True), default)
+        prior = joint_prior(module, make, takes_half=self.on_backbone)
         self.likelihood = likelihood_of(module, settings.likelihood)
         size = sum(free.numel() for free in prior.start.values())
         self.identifiable = size <= MOST_JUDGED and not has_hidden_units(module, prior.constrained)
