@@ -648,3 +648,60 @@ def test_a_likelihood_for_scoring_must_reproduce_the_loss(forward, loss, likelih
         return
     with pytest.raises(SettingError, match=message):
         fit(Scored(None), pairs(), SGLD(0.01), steps=2, likelihood=likelihood)
+
+
+def flow(z, b, m, size):
+    """An affine coupling of `size` numbers: its output, and each one's log-scale."""
+    x, shift, scale = b.real[:, :size, 0], z[:, :size, 0], 2 * z[:, :size, 1].tanh()
+    return (x - shift) * scale.exp(), scale
+
+
+def mixed_flow(z, b, m, size):
+    """Its output has passed through a matrix, so it shows nothing of the data's elements."""
+    out, scale = flow(z, b, m, size)
+    return out @ torch.eye(size).flip(0) @ torch.eye(size + 1)[:-1] @ torch.eye(size + 1)[:, :-1], scale[:, 1:]
+
+
+BASE = D.Normal(0.0, 1.0)
+FLOWS = {
+    "summed": lambda u, s, d: (0.5 * u.pow(2).sum(1) - s.sum(1)).mean(),
+    "summed, with a base": lambda u, s, d: -(BASE.log_prob(u).sum(1) + s.sum(1)).mean(),
+    "halved outside": lambda u, s, d: (u.pow(2).sum(1) - 2 * s.sum(1)).mean() / 2,
+    "per dimension": lambda u, s, d: (0.5 * u.pow(2).sum(1) - s.sum(1)).mean() / d,
+    "with a base": lambda u, s, d: -(BASE.log_prob(u).sum(1) + s.sum(1)).mean() / d,
+    "before the mean": lambda u, s, d: (-(BASE.log_prob(u).sum(1) + s.sum(1)) / d).mean(),
+    "in bits": lambda u, s, d: (0.5 * (u * u).sum(1) - s.sum(1)).mean() / (d * 0.693147),
+    "nats to bits": lambda u, s, d: (0.5 * (u * u).sum(1) - s.sum(1)).mean() / 0.693147,
+    "over numel": lambda u, s, d: (0.5 * u.square().sum(1) - s.sum(1)).sum() / u.numel(),
+    "inside": lambda u, s, d: (0.5 * u.square().mean(1) - s.sum(1) / d).mean(),
+    "inside, with a base": lambda u, s, d: -(BASE.log_prob(u).mean(1) + s.sum(1) / d).mean(),
+    "apart": lambda u, s, d: 0.5 * u.square().mean() - s.sum(1).mean() / d,
+    "apart, with a base": lambda u, s, d: -BASE.log_prob(u).mean() - s.sum(1).mean() / d,
+    "apart, by a float": lambda u, s, d: (0.5 * u.square().sum(1).mean() - s.sum(1).mean()) / float(d),
+    "totals": lambda u, s, d: (0.5 * u.square().sum() - s.sum()) / u.numel(),
+}
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("transform", [flow, mixed_flow])
+@pytest.mark.parametrize("name", FLOWS)
+def test_a_flows_loss_per_dimension_is_sampled_untempered_or_refused(name, transform, size):
+    def total(z, b, m):
+        out, scale = transform(z, b, m, size)
+        return 0.5 * out.square().sum() - scale.sum()
+
+    try:
+        assert_gradient(lambda z, b, m: FLOWS[name](*transform(z, b, m, size), size), total)
+    except SettingError as error:
+        assert not name.startswith(("summed", "halved")), error
+
+
+def test_a_scaled_density_is_refused_with_a_cure_that_works():
+    def mixture(z, b):
+        return -(-0.5 * (z - b.real).square().sum(1)).logsumexp(1)
+
+    for divided in (lambda z, b: mixture(z, b).mean() / 4, lambda z, b: (z.exp() - b.bits * z).mean() / 2.5):
+        with pytest.raises(SettingError, match=r"per dimension.*num_data"):
+            run(divided)
+    cured = run(lambda z, b: mixture(z, b).mean() / 4, num_data=4 * ROWS)
+    assert_samples(cured, lambda z, b: mixture(z, b).sum(), 4 * ROWS)

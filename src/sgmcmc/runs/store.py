@@ -153,7 +153,9 @@ def _save(path: Path, tensors: Tensors) -> None:
     for key, tensor in tensors.items():  # safetensors refuses shared memory, but a backbone is too large to copy.
         tensor = tensor.detach().cpu()
         storage = tensor.untyped_storage()
-        is_alone = tensor.is_contiguous() and storage.nbytes() == tensor.nbytes and storage.data_ptr() not in seen
+        is_alone = (
+            tensor.is_contiguous() and storage.nbytes() == tensor.nbytes > 1024 and storage.data_ptr() not in seen
+        )
         own[key] = tensor if is_alone else tensor.clone(memory_format=torch.contiguous_format)
         seen.add(own[key].data_ptr())
     metadata = {"crc32": _checksum(own, own.__getitem__)}

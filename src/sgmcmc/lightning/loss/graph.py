@@ -63,6 +63,11 @@ class Part:
         """The loss's derivative with respect to one term."""
         return math.prod(factor.value for factor in self.factors) / self.averaged if self.count else 0.0
 
+    @property
+    def coefficient(self) -> float:
+        """The same, without the level of a tensor of weights."""
+        return math.prod(factor.value for factor in self.factors if factor.depth != LEVEL) / self.averaged
+
 
 def kind(node: Node) -> str:
     name = type(node).__name__.partition("Backward")[0]
@@ -99,12 +104,17 @@ def is_whole(values: Tensor) -> bool:
 
 
 @torch.no_grad()
-def parts_of(root: Node, device: torch.device, reduction: str | None = None) -> list[Part]:
-    """`reduction` is given where `root` is not the loss, but terms that go on to be reduced."""
+def parts_of(
+    root: Node, device: torch.device, reduction: str | None = None, down_to: set[Node] | None = None
+) -> list[Part]:
+    """`reduction` is given where `root` is not the loss, but terms that go on to be reduced.
+
+    With `down_to`, the walk goes on into a density that is written out, and stops at those operations too.
+    """
     parts, waiting = [], [Part((root,), _shape(root, 0), reduction=reduction)]
     while waiting:
         part = waiting.pop()
-        if below := _step_down(part, device):
+        if part.node not in (down_to or ()) and (below := _step_down(part, device, opening=down_to is not None)):
             waiting += reversed(below)
         else:
             parts.append(_with_terms(part, device))
@@ -119,7 +129,7 @@ def _signed(saved: int) -> int:
     return saved - 2**64 if saved >= 2**63 else saved
 
 
-def _step_down(part: Part, device: torch.device) -> list[Part]:
+def _step_down(part: Part, device: torch.device, opening: bool) -> list[Part]:
     """The parts one operation further down; none if this operation computes the terms."""
     node, name = part.node, kind(part.node)
     if name == "Index" and all(index is None or index.dtype == torch.bool for index in node._saved_indices):
@@ -131,7 +141,7 @@ def _step_down(part: Part, device: torch.device) -> list[Part]:
     elementwise = bool(part.reduction and part.shape)
     if name in ("Mul", "Div"):
         return _product(part, below, elementwise)
-    if name in ("Add", "Sub", "Rsub") and elementwise and not is_log_probability(node):
+    if name in ("Add", "Sub", "Rsub") and elementwise and not (opening or is_log_probability(node)):
         single = [child.node for child in below.values() if child.shape.numel() == 1 < part.shape.numel()]
         if not any(leads_to(child, SIZES) for child in single):
             return []  # A density that is written out, such as exp(z) − y·z, with no penalty added to it.

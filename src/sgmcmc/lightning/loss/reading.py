@@ -39,6 +39,13 @@ class Reading:
             raise SettingError(self.rule.doubt)
         self._check_growth(rows, self.rule)
         self._refuse_faults(self.rule.faults)
+        if self.rule.scaled and not (settings.num_data or settings.generalised):
+            raise SettingError(
+                "The training loss writes out a density that seems to be divided by a constant, as a loss per "
+                "dimension or in bits is, which would temper the posterior. Return the mean over rows of −log p "
+                "itself. Or keep the loss and pass Sampler(num_data=N), where N × the loss is −log p of all the data: "
+                f"{size:,} × the dimension for a loss per dimension, and {size:,} if the factor belongs to the density."
+            )
         seen = [(_sizes(parts, self.rule), count)]
         if self.rule.countable and not settings.num_data:
             seen = self._survey(rows) or seen

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from sgmcmc.errors import SettingError
+from sgmcmc.lightning.loss.densities import is_error, is_scaled, summands
 from sgmcmc.lightning.loss.graph import (
     LEVEL,
     LOGS,
     NEGATIVE_LOGS,
     SIZES,
     Factor,
-    Node,
     Part,
     inputs,
     is_log_probability,
@@ -31,7 +31,6 @@ NO_SUM = "is not a sum or a mean of terms (a Dice loss or a root mean square is 
 BATCH_SCALE = "is scaled by a number that is computed from the batch"
 PENALTY = "has a penalty on the parameters"
 OUTPUT_PENALTY = "has a penalty on the network's outputs"
-_ERRORS = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 _COINCIDENCE = (
     " If your divisor holds 2 * sigma**2 and only happens to equal the number of outputs, write that as a float and "
     "apart from the count: squares.sum() / len(y) / (2.0 * sigma**2)."
@@ -85,6 +84,7 @@ class Rule:
     spans: dict[int, float] = field(default_factory=dict)  # What each part of a head was divided by, for one term.
     countable: bool = True  # Otherwise a row counts as one term.
     doubt: str = ""  # Why the terms cannot be counted, unless the user gives their number.
+    scaled: bool = False  # It writes out a density, with a factor that may be no part of it.
     silent: list[int] = field(default_factory=list)  # Parts that a factor of zero switches off.
     labelled: list[int] = field(default_factory=list)  # Parts whose weights are their targets.
     undivided: list[int] = field(default_factory=list)  # Sums for which no such count was seen.
@@ -110,8 +110,8 @@ def find_rule(parts: list[Part], origins: Origins, rows: int) -> Rule:
     rule.silent = [index for index in rule.silent if index not in scored or [index] in groups]
     # Of exp(z).mean() − (y * z).mean(), neither half is a term that y could weight.
     halves = [index for index in scored if targets[index] is None and not _is_likelihood(parts[index], origins)]
-    added = [_coefficient(parts[index]) for index in halves if parts[index].sign > 0]
-    rule.labelled = [index for index in halves if parts[index].sign < 0 and _coefficient(parts[index]) in added]
+    added = [parts[index].coefficient for index in halves if parts[index].sign > 0]
+    rule.labelled = [index for index in halves if parts[index].sign < 0 and parts[index].coefficient in added]
     for index, part in enumerate(parts):
         if index in rule.silent:
             continue
@@ -129,9 +129,20 @@ def find_rule(parts: list[Part], origins: Origins, rows: int) -> Rule:
             coefficients.append(sum(counted[i] / units[i].of(parts[i]) for i in group if counted[i]))
     if not (_all_close(coefficients) or _all_close([head.divisor(parts) for head in rule.heads])):
         rule.faults.append(HEADS)
+    rule.scaled = _is_scaled(rule, parts, targets, origins)
     rule.faults = list(dict.fromkeys(rule.faults))
     rule.countable = not {CONTRASTIVE, NO_SUM, BATCH_SCALE} & set(rule.faults)
     return rule
+
+
+def _is_scaled(rule: Rule, parts: list[Part], targets: dict[int, Tensor | None], origins: Origins) -> bool:
+    heads = [head for head in rule.heads if head.pooled or head.copies == 1]
+    written = [(i, head) for head in heads for i in head.uses if not _is_likelihood(parts[i], origins)]
+    found = [each for i, head in written for each in summands(parts[i], head.units[i].of(parts[i]), origins)]
+    # Parts with no target are pieces of one density, which must keep their proportions.
+    pieces = [head.divisor(parts) for i, head in written if targets[i] is None and not is_error(parts[i].node)]
+    has_normaliser = len(rule.spans) + len(rule.silent) < len(parts)
+    return bool(found) and (is_scaled(found, has_normaliser) or not _all_close(pieces))
 
 
 def _count(index: int, parts: list[Part], scored: list[int], origins: Origins, rows: int, rule: Rule) -> Unit:
@@ -140,7 +151,7 @@ def _count(index: int, parts: list[Part], scored: list[int], origins: Origins, r
     divisor, rest = _divisor(part, [parts[other] for other in scored], origins, rows, rule)
     rule.spans[index] = divisor / part.count
     rule.undivided += [index] * (part.reduction == "Sum" and len(rest) == len(part.factors))
-    if _is_error(part.node) and not rest and not part.learned_scale:
+    if is_error(part.node) and not rest and not part.learned_scale:
         summed = any(kind(node) == "Sum" for node in part.path) or part.reduction == "Sum"
         raise SettingError(
             "The training loss is a bare mean squared or absolute error, which implies a noise level that nobody "
@@ -154,10 +165,6 @@ def _count(index: int, parts: list[Part], scored: list[int], origins: Origins, r
     if separate and any(origins.depends_on_batch(factor.source) for factor in rest) and rows > 1:
         rule.faults.append(BATCH_SCALE)
     return written if separate else Unit(constant=part.weight * divisor)
-
-
-def _coefficient(part: Part) -> float:
-    return math.prod(factor.value for factor in part.factors if factor.depth != LEVEL) / part.averaged
 
 
 def _are_proportions(labels: Tensor | None, trials: float) -> bool:
@@ -185,13 +192,6 @@ def _unit(part: Part, origins: Origins) -> Unit | None:
         return Unit()
     start = next((depth for depth, node in enumerate(part.path) if node in origins.likelihoods), None)
     return None if start is None else Unit(frozenset(range(start, len(part.path))))
-
-
-def _is_error(node: Node) -> bool:
-    """The size of a difference, however it is written."""
-    name, below = kind(node), inputs(node)
-    size = name in SIZES or (name == "Mul" and len(below) == 2)
-    return name in _ERRORS or (size and all(kind(n) in ("Sub", "Rsub") or _is_error(n) for n in below))
 
 
 def _is_normaliser(part: Part, from_batch: bool) -> bool:
@@ -283,7 +283,7 @@ def _divisor(part: Part, scored: list[Part], origins: Origins, rows: int, rule: 
                 divisor *= slots / divisor if slots in origins.sizes_asked else rows
     if (left := round(slots / divisor)) > 2:  # A 2 belongs to the Gaussian.
         taken = take(left, among=[factor for factor in rest if _is_whole_number(factor.source)])
-        if taken and _is_error(part.node) and [factor.value for factor in rest] == [0.5]:
+        if taken and is_error(part.node) and [factor.value for factor in rest] == [0.5]:
             rule.doubt = (
                 f"The training loss divides half a sum of squares by {left}, which may be the number of outputs or "
                 f"the noise variance. For the first, take .mean() over all outputs; for the second, write {left}.0."
@@ -294,7 +294,7 @@ def _divisor(part: Part, scored: list[Part], origins: Origins, rows: int, rule: 
     if (
         len(scored) > 1
         and averaged
-        and (not lone_square or (_is_error(part.node) and part.path[rest[0].depth] not in _own_path(part)))
+        and (not lone_square or (is_error(part.node) and part.path[rest[0].depth] not in _own_path(part)))
     ):
         take(len(scored))
     return divisor, rest
