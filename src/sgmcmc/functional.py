@@ -1,16 +1,21 @@
 """Running a module with other tensors than its own, which stay untouched."""
 
+import copy
+import random
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial, update_wrapper
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map
 
+from sgmcmc.batches import mapped
 from sgmcmc.errors import SettingError
 from sgmcmc.seeds import preserved_randomness
 
@@ -19,7 +24,7 @@ Tensors = dict[str, Tensor]
 # Up to this many numbers a sample, Python's overhead outweighs the arithmetic and batching pays.
 BATCHED_SIZE = 20_000
 PIECE = 2**19  # Input numbers; a GPU takes eight times as many.
-_EVALUATION = threading.RLock()
+TURNS = threading.RLock()  # Threads take turns, since samples stand in for a module's weights.
 
 
 class _Caller(nn.Module):
@@ -44,7 +49,8 @@ def over_samples(module: nn.Module, samples: Tensors, shared: Tensors, function:
         return call_with(module, shared | sample, function)
 
     count = len(next(iter(samples.values())))
-    if count > 1 and sum(tensor[0].numel() for tensor in samples.values()) <= BATCHED_SIZE:
+    small = sum(tensor[0].numel() for tensor in samples.values()) <= BATCHED_SIZE
+    if count > 1 and small and not torch.compiler.is_exporting():
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")  # It is still faster than a loop.
@@ -68,9 +74,76 @@ def eval_mode(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation that leaves no trace on a running chain. Threads take turns, since samples stand in for weights."""
-    with _EVALUATION, eval_mode(module), torch.no_grad(), preserved_randomness():
+    """Evaluation that leaves no trace on a running chain."""
+    with TURNS, eval_mode(module), torch.no_grad(), preserved_randomness():
         yield
+
+
+def uncompiled() -> AbstractContextManager:
+    """Compiled code can be neither watched nor batched, and would be compiled again for other tensors."""
+    compiles = "torch._dynamo" in sys.modules and not torch.compiler.is_exporting()
+    return torch.compiler.set_stance("force_eager") if compiles else nullcontext()
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For work that must neither depend on the global random numbers nor change them."""
+    with preserved_randomness():
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def standing_in(owner: object, **attributes: Any) -> Iterator[None]:
+    state = vars(owner)
+    before = {name: state[name] for name in attributes if name in state}
+    state.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del state[name]
+        state.update(before)
+
+
+@contextmanager
+def tapped(layers: Iterable[nn.Module], tap: Callable[[nn.Module, Any], Any]) -> Iterator[None]:
+    """`tap(layer, output)` replaces the output of each call. A hook would miss `self.forward(x)`."""
+
+    def through(layer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        return tap(layer, forward(*arguments, **keywords))
+
+    with ExitStack() as stack:
+        for layer in layers:
+            forward = update_wrapper(partial(through, layer, layer.forward), layer.forward)
+            stack.enter_context(standing_in(layer, forward=forward))
+        yield
+
+
+@torch.inference_mode(False)
+def twin(module: Any, share_weights: bool = True) -> Any:
+    """A copy whose buffers, metrics and lists are its own. Its parameters are the module's, whatever stands in."""
+    values = [value for layer in module.modules() for name, value in vars(layer).items() if name != "_modules"]
+    kept = [value for value in values if isinstance(value, torch.utils.data.Dataset)]
+    kept += [*module.parameters(), *(layer._parameters for layer in module.modules())] * share_weights
+    shared = {id(value): value for value in [*kept, vars(module).get("_trainer")]}
+    try:
+        new = copy.deepcopy(module, dict(shared))
+    except Exception:  # It holds a lock, a file or a tensor with a history: those are shared too.
+        for value in values:
+            try:
+                copy.deepcopy(value, shared | {id(layer): layer for layer in module.modules()})
+            except Exception:
+                shared[id(value)] = value
+        new = copy.deepcopy(module, shared)
+    if getattr(new, "_compiler_ctx", None):  # The methods that Lightning compiled go on calling the original.
+        for name in ("forward", "training_step", "validation_step", "test_step", "predict_step"):
+            vars(new).pop(name, None)
+    return new
 
 
 def in_pieces(inputs: Tensor) -> list[Tensor]:
@@ -78,14 +151,22 @@ def in_pieces(inputs: Tensor) -> list[Tensor]:
     return list(inputs.split(max(1, PIECE * (8 if inputs.is_cuda else 1) // max(inputs[0].numel(), 32))))
 
 
-def moved_to(module: nn.Module, inputs: Any) -> Any:
+def moved_to(module: nn.Module, inputs: Any, type_only: bool = False) -> Any:
     """Tensors, in any containers, on the module's device. Floats of a type that it lacks take its first one's."""
-    weight, types = next(module.parameters()), {parameter.dtype for parameter in module.parameters()}
+    device = None if type_only else next(module.parameters()).device
+    types = list(
+        dict.fromkeys(p.dtype.to_real() for p in module.parameters() if p.is_floating_point() or p.is_complex())
+    )
 
-    def move(tensor: Tensor) -> Tensor:
-        return tensor.to(weight if tensor.is_floating_point() and tensor.dtype not in types else weight.device)
+    def move(value: Tensor | np.ndarray) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
+            return value
+        tensor = value if isinstance(value, Tensor) else torch.tensor(value)
+        return tensor.to(
+            device=device, dtype=types[0] if tensor.is_floating_point() and tensor.dtype not in types else None
+        )
 
-    return tree_map_only(Tensor, move, tree_map_only(np.ndarray, torch.tensor, inputs))
+    return mapped(move, inputs, Tensor | np.ndarray)
 
 
 def like_own(module: nn.Module, tensors: Tensors) -> Tensors:

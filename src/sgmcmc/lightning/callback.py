@@ -22,11 +22,14 @@ from sgmcmc.flavours import Callback
 from sgmcmc.kernels import SGD, Auto, Kernel
 from sgmcmc.lightning import backbone, checkpoints, loaders, private
 from sgmcmc.lightning.handed_back import HandedBack
+from sgmcmc.lightning.held_out import held_out
 from sgmcmc.lightning.interrupts import Interrupts
 from sgmcmc.lightning.lazy import materialise
+from sgmcmc.lightning.loss.scoring import step_facts
 from sgmcmc.lightning.optimizer import ChainOptimizer, ChainScheduler
 from sgmcmc.lightning.refusals import refuse_unsupported
 from sgmcmc.lightning.source_choice import choose_source
+from sgmcmc.lightning.watchers import Watchers
 from sgmcmc.model.distribution_priors import PriorLike
 from sgmcmc.model.layers import check_selection, freeze_others, frozen_norms
 from sgmcmc.model.likelihoods import LikelihoodLike
@@ -61,7 +64,7 @@ class Sampler(Callback):
         adapters: Further `Adapter`s, which tune the warm-up after the bundled ones.
         compile: Compile whole steps on resident data, on a GPU as a CUDA graph. By default where it pays.
         prior: For a module that has none of its own, in any form that `BayesianModule` takes. By default N(0, 1).
-        likelihood: Lets the run score a module that is no BayesianModule, on batches (input, target).
+        likelihood: Scores the run, in place of the likelihood that is read from the loss.
         num_data: N, the number of terms that the loss is a mean over, where it cannot be found. It is never rescaled.
         generalised: Sample the loss as it is, though class weights, smoothing or a penalty make it no likelihood.
         parameters: Name patterns, such as "head.*", of the parameters to sample. The rest are frozen.
@@ -196,6 +199,7 @@ class Sampler(Callback):
         source.set_validation_interval(workload, run.plan.horizon)
         source.attach(run)
         self.directory = choose_directory(trainer, settings.directory, saved.get("directory"))
+        self._watchers = Watchers(trainer, self._cleanup)
         if trainer.is_global_zero:
             self._open(trainer, run, started)
         self._run, self._saved_at, self._random_state = run, time.monotonic(), seeds.global_state()
@@ -229,9 +233,10 @@ class Sampler(Callback):
             return
         validate = chain.step % self._source.validate_every == 0 or chain.finished
         readings = chain.poll(validate)  # On every rank, since a warm-up may go back from a divergence.
+        values = self._monitor.after_steps(readings, validate) if self._monitor else {}
+        if validate:
+            self._watchers.show(values, chain.state.draws)
         if self._monitor:
-            values = self._monitor.after_steps(readings, validate)
-            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items() if validate})
             self._monitor.lengthen_if_short()
         if chain.finished and (self.settings.until_ess or math.isinf(trainer.num_training_batches)):
             trainer.should_stop = True  # The Trainer's own count of steps would go on.
@@ -253,9 +258,8 @@ class Sampler(Callback):
         assert self._run
         if not self._run.chain.finished:
             self._save(trainer)
-            self._report(
-                "stopped", f"The Trainer stopped at step {self._run.chain.step:,} of {self._run.plan.steps:,}."
-            )
+            place = f"step {self._run.chain.step:,} of {self._run.plan.steps:,}"
+            self._report("stopped", f"The Trainer stopped at {place}.{self._watchers.note()}")
         elif self._monitor:
             self.summary = self._monitor.finish(self.labels, self._source.warnings())
         trainer.strategy.barrier()
@@ -311,11 +315,13 @@ class Sampler(Callback):
         train = self._source.data or loaders.as_split(trainer.train_dataloader)
         device = run.weights.position.device if run.is_resident else torch.device("cpu")
         with seeds.preserved_randomness():
-            held_out = loaders.held_out(trainer, train, device) if run.likelihood and self._source.validates else {}
+            batches = held_out(trainer, train, device) if self._source.validates else {}
+        if facts := step_facts(self._source.reading):
+            store.update_manifest(step=facts)
         bar = self._source.data is not None or not trainer.progress_bar_callback
         display = Display(quiet=not self.verbose, bar=bar)
         self._cleanup.callback(display.stop)
-        self._monitor = Monitor(run, store, held_out, trainer.loggers, display, started)
+        self._monitor = Monitor(run, store, batches, trainer.loggers, display, started)
         if self._saved:
             self._monitor.load_state_dict(self._saved["monitor"])
         self._monitor.write_summary("running")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from sgmcmc.batches import called
 from sgmcmc.errors import SettingError
 from sgmcmc.flavours import LightningModule
 from sgmcmc.model.distribution_priors import PriorLike, by_pattern
@@ -18,7 +19,8 @@ class BayesianModule(LightningModule):
     """A model whose batches are (input, target).
 
     Args:
-        network: Any module. Its output may be a tensor, or whatever the likelihood takes.
+        network: Any module. A tuple of inputs is spread over a `forward(a, b)`, and a dict over the parameters that it
+            names. Its output may be a tensor, or whatever the likelihood takes.
         likelihood: A named one, such as `Categorical()`, or a function from the output to a torch distribution.
         prior: A named one, a torch distribution, a function from the named parameters to one, or a dict of
             these by name pattern. By default the network's `log_prior()`, or else a standard normal.
@@ -39,7 +41,7 @@ class BayesianModule(LightningModule):
             self.likelihood.double()
 
     def forward(self, inputs: Any) -> Any:
-        return self.network(inputs)
+        return self.likelihood.taken_from(called(self.network, inputs))
 
     def predictive(self, inputs: Any) -> Distribution:
         """Of new targets, under the present weights."""

@@ -24,6 +24,10 @@ class Likelihood(nn.Module):
         """Of a batch's targets, given the network's output."""
         raise NotImplementedError
 
+    def taken_from(self, output: Any) -> Any:
+        """The part of the network's output that `distribution` takes: by default, all of it."""
+        return output
+
     def log_prior(self) -> Tensor | None:
         """The log prior of the likelihood's own parameters, Jacobian included."""
         return None

@@ -1,7 +1,7 @@
 """The likelihoods that have a name: for classes, for measurements and for counts."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 from torch.nn import functional
 
+from sgmcmc.batches import tensors_in
 from sgmcmc.errors import SettingError, check_choice, check_number
 from sgmcmc.model.distribution_priors import describe
 from sgmcmc.model.distributions import log_density
@@ -20,6 +21,18 @@ IGNORED = -100  # As in torch's cross_entropy.
 
 
 class _Named(Likelihood):
+    def taken_from(self, output: Any) -> Tensor:
+        if isinstance(output, Tensor):
+            return output
+        if isinstance(output, Mapping) and "logits" in output:
+            return output["logits"]
+        if len(found := [tensor for tensor in tensors_in(output) if tensor.ndim and tensor.is_floating_point()]) != 1:
+            raise SettingError(
+                f"{self} takes one tensor, and the network returns a {type(output).__name__} of {len(found)}. Give "
+                "a function that picks it, as in likelihood=lambda output: D.Categorical(logits=output[0])."
+            )
+        return found[0]
+
     def log_prob(self, distribution: Distribution, target: Tensor) -> Tensor:
         return distribution.log_prob(target)  # Its arguments are in range by construction.
 

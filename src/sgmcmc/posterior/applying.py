@@ -1,107 +1,118 @@
-"""Running a module under each stored sample."""
+"""Running a module under each stored sample, in memory that grows neither with their number nor with the data's."""
 
-import re
-from collections.abc import Callable, Iterator
-from itertools import count
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from itertools import chain, count
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributions import Distribution
-from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader
+from torch import nn
+from tqdm.auto import tqdm
 
+from sgmcmc.batches import rows_in
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import Tensors, evaluating, in_pieces, like_own, moved_to, over_samples
-from sgmcmc.model.bayesian import BayesianModule
+from sgmcmc.functional import Tensors, call_with, evaluating, over_samples, uncompiled
 from sgmcmc.model.distributions import unvalidated
-from sgmcmc.model.likelihoods import Likelihood, LikelihoodLike, likelihood_of
+from sgmcmc.model.likelihoods import LikelihoodLike
+from sgmcmc.posterior.calls import Call
+from sgmcmc.posterior.facts import Facts
+from sgmcmc.posterior.matching import Matching, checked_likelihood
+from sgmcmc.posterior.route import Purpose, Route, batches_of
 from sgmcmc.runs.store import Reader
 from sgmcmc.seeds import Seeds
 
-
-def under_samples(
-    runs: list[Reader],
-    draws: range,
-    module: nn.Module,
-    batches: list[Any],
-    function: Callable[[Any], Any],
-    seed: int = 0,
-) -> Iterator[tuple[Reader, list[Any]]]:
-    """`function(batch)` for every batch, stacked over a group of samples at a time. Reads each sample once."""
-    rename, rows = renaming(runs[0], module), sum(map(_rows, batches))
-    seeds, groups = Seeds(seed, "predictive draws"), count()
-    for run in runs:
-        fixed = rename(run.fixed())
-        for group in run.states(draws):
-            with evaluating(module):
-                torch.manual_seed(seeds[next(groups)])  # Predictive draws repeat, and differ from group to group.
-                results = over_samples(module, rename(group), fixed, lambda: list(map(function, batches)), rows)
-            yield run, results
+BLOCK = 2**22  # Numbers, of inputs and of what is held for them, that go through all the samples together.
+RESULTS = 2**22  # Numbers that a group of samples may return.
+QUIET_SECONDS = 2  # Before a progress bar appears.
 
 
-def renaming(run: Reader, module: nn.Module) -> Callable[[Tensors], Tensors]:
-    """Stored tensors as the module has them: it is the one that was sampled, or that one's network."""
-    sampled = run.manifest["target"]["parameters"]
-    shapes = {name: list(t.shape) for name, t in module.state_dict(keep_vars=True).items() if torch.is_tensor(t)}
-    first = next(iter(sampled))
-    prefix = "network." if first.startswith("network.") and first not in shapes else ""
-    for name, shape in sampled.items():
-        own = shapes.get(name.removeprefix(prefix))
-        if own != shape and name.startswith(prefix):
-            found = "it has no such tensor" if own is None else f"its own has shape {own}"
-            raise SettingError(f"This is not the module that was sampled: {name} has shape {shape}, and {found}.")
-    return lambda tensors: like_own(
-        module, {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-    )
+class Application:
+    """The `draws` of some runs, applied to a module and its data. The data are read once, a block at a time.
+
+    Without `draws`, the first chain's last one stands alone.
+    """
+
+    def __init__(
+        self,
+        runs: list[Reader],
+        draws: range | None,
+        module: nn.Module,
+        data: Any,
+        purpose: Purpose,
+        likelihood: LikelihoodLike | None = None,
+        progress: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self._runs, self._draws, self._matching = runs, draws, Matching(runs[0], module)
+        module = self._matching.module
+        self.samples = len(draws) * sum(run.manifest["chains"] for run in runs) if draws else 1
+        chosen = None if purpose == "outputs" else checked_likelihood(runs[0], module, likelihood)
+        batches, loaded = batches_of(data, purpose == "score")
+        self._length, remaining = len(batches) if _has_length(batches) else None, iter(batches)
+        if (first := next(remaining, None)) is None:
+            raise SettingError("The data are empty.")
+        self._fixed = {run: self._matching.fixed(run) for run in runs}
+        self._progress, self._seeds, self._groups = progress, Seeds(seed, "predictive draws"), count()
+        self._stored = self._fixed[runs[0]] | {n: t[0] for n, t in self._matching.own(next(runs[0].states())).items()}
+        with evaluating(module), uncompiled():
+            self._route = Route(module, first, purpose, chosen, Facts.of(runs[0]), self._matching.sampled, loaded)
+        self._first = self._calls(first)
+        self._batches = chain([self._first], map(self._calls, remaining))
+
+    def example(self, function: Callable[[Call], Any]) -> Any:
+        """Of the first call, under one of the samples."""
+        return self.once(lambda: function(self._first[0]))
+
+    def once(self, function: Callable[[], Any]) -> Any:
+        with self._running():
+            return call_with(self._route.module, self._stored, function)
+
+    def blocks(self, results: int, held: int = 1) -> Iterator[list[Call]]:
+        """A sample returns `results` numbers for the first call, and so many are `held` for each of them."""
+        self._ratio = results / max(self._first[0].numbers(), 1)
+        total = self._length
+        options = {"desc": "Predicting", "delay": QUIET_SECONDS, "leave": False, "disable": not self._progress}
+        form = "{l_bar}{bar}| {elapsed}<{remaining}" if total else "{desc}: {n:.0f} batches, {elapsed}"
+        with tqdm(total=total, bar_format=form, mininterval=0.5, **options) as self._bar:
+            block, size, self._share = [], 0.0, 0.0
+            for calls in self._batches:
+                for call in calls:
+                    pieces = call.pieces(1 + int(call.numbers() * self._ratio * held / BLOCK))
+                    for piece in pieces:
+                        block.append(piece)
+                        size += max(piece.numbers(), 1) * (1 + self._ratio * held)
+                        self._share += 0.999999 / (len(calls) * len(pieces))  # Rounding must not pass the total.
+                        if size >= BLOCK / 2:
+                            yield block
+                            block, size, self._share = [], 0.0, 0.0
+            yield from [block] * bool(block)
+
+    def under_samples(self, block: list[Call], function: Callable[[], Any]) -> Iterator[tuple[Reader, Any]]:
+        """`function()`, which works on the block, stacked over a group of samples at a time."""
+        most = max(1, int(RESULTS / max(self._ratio * sum(call.numbers() for call in block), 1)))
+        rows = max(max(rows_in(call.inputs), int(call.numbers() * (1 + self._ratio)) // 32) for call in block)
+        for run in self._runs:
+            for group in map(self._matching.own, run.states(self._draws)):
+                for parts in zip(*(tensor[: self.samples].split(most) for tensor in group.values()), strict=True):
+                    samples: Tensors = dict(zip(group, parts, strict=True))
+                    with self._running():
+                        # Predictive draws repeat, and differ from group to group.
+                        torch.manual_seed(self._seeds[next(self._groups)])
+                        results = over_samples(self._route.module, samples, self._fixed[run], function, rows)
+                    self._bar.update(self._share * len(parts[0]) / self.samples)
+                    yield run, results
+
+    def _calls(self, batch: Any) -> list[Call]:
+        if self._route.step is None:
+            with torch.no_grad():
+                return self._route.calls(batch)
+        return self.once(lambda: self._route.calls(batch))
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with evaluating(self._route.module), uncompiled(), unvalidated():
+            yield
 
 
-def needed_likelihood(run: Reader, module: nn.Module, given: LikelihoodLike | None) -> Likelihood:
-    if (chosen := likelihood_of(module, given)) is None:
-        raise SettingError(
-            "A run stores no code, so predicting needs the likelihood: pass the BayesianModule that was sampled, or "
-            "likelihood= such as Categorical(), Normal(sigma) or your function."
-        )
-    sampled = run.manifest["target"].get("likelihood")
-    if sampled and re.sub(r"dim=-?\d", "", repr(chosen)) != re.sub(r"dim=-?\d", "", sampled):
-        raise SettingError(f"This is not the model that was sampled: its likelihood is {chosen}, and was {sampled}.")
-    return chosen
-
-
-def predictive(module: nn.Module, likelihood: Likelihood, inputs: Any) -> Distribution:
-    """With the rows as its first axis, also where they all have one distribution."""
-    if isinstance(module, BayesianModule):
-        found = module.predictive(inputs)
-    else:
-        output = module(inputs)
-        with unvalidated():
-            found = likelihood.distribution(output)
-    if found.batch_shape not in [(), (1,)] or found.batch_shape == (_rows(inputs),):
-        return found
-    with unvalidated():
-        return found.expand((_rows(inputs),))
-
-
-def input_batches(module: nn.Module, inputs: Any) -> list[Any]:
-    """Of a tensor or an array, in pieces; of a DataLoader, each batch without its targets; or else all as one."""
-    if isinstance(inputs, DataLoader):
-        return [moved_to(module, batch[0] if isinstance(batch, list | tuple) else batch) for batch in inputs]
-    inputs = moved_to(module, inputs)
-    return in_pieces(inputs) if isinstance(inputs, Tensor) and inputs.ndim and len(inputs) else [inputs]
-
-
-def scored_batches(module: nn.Module, data: Any) -> list[tuple[Any, Tensor]]:
-    """Of a loader of (input, target) batches, or of one such pair."""
-    pairs = [data] if isinstance(data, tuple) else list(data)
-    if not pairs or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-        raise SettingError("To be scored, the data must be a pair (inputs, targets), or a loader of such batches.")
-    batches: list[tuple[Any, Tensor]] = []
-    device = next(module.parameters()).device
-    for inputs, targets in pairs:
-        pieces, targets = input_batches(module, inputs), torch.as_tensor(targets, device=device)
-        batches += zip(pieces, targets.split(len(pieces[0])) if pieces[1:] else [targets], strict=True)
-    return batches
-
-
-def _rows(batch: Any) -> int:
-    return next((max(len(leaf), 1) for leaf in tree_leaves(batch) if torch.is_tensor(leaf) and leaf.ndim), 1)
+def _has_length(batches: Any) -> bool:
+    return isinstance(batches, Sized) and isinstance(getattr(batches, "dataset", batches), Sized)

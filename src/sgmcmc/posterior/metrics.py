@@ -1,15 +1,16 @@
 """The equally weighted mixture of samples' predictive distributions, and its scores."""
 
 import math
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, distributions, nn
+from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from sgmcmc.functional import Tensors, moved_to, over_samples
+from sgmcmc.functional import Tensors
 from sgmcmc.model.distributions import elementwise, unvalidated
 from sgmcmc.model.likelihoods import Likelihood, aligned
 
@@ -48,51 +49,63 @@ def class_probabilities(distribution: Distribution) -> Tensor | None:
 
 def score_output(likelihood: Likelihood, output: Any, targets: Tensor, samples: int = 1) -> Tensors:
     """What `Mixture.add` takes of one sample, which is one of so many."""
-    values = {"nll": likelihood.nll(output, targets)}
+    nll = likelihood.nll(output, targets)
     with unvalidated():
         distribution = likelihood.distribution(output)
-        targets = aligned(distribution, targets)
-        if (probabilities := class_probabilities(distribution)) is not None:
-            return values | {"probabilities": probabilities.expand(*targets.shape, -1)}
-        with suppress(NotImplementedError):
-            values["mean"] = distribution.mean.expand(targets.shape)
-        try:
-            return values | {"below": elementwise(distribution).cdf(targets)}
-        except NotImplementedError:
-            batch = targets.shape[: targets.ndim - len(distribution.event_shape)]
-        with suppress(NotImplementedError):
-            draws = distribution.expand(batch).sample((-(-RANKED_AMONG // samples),))
-            values["below"] = ((draws < targets).float() + (draws <= targets)).mean(0) / 2
+        return {"nll": nll} | point_scores(distribution, aligned(distribution, targets), samples)
+
+
+def point_scores(distribution: Distribution, targets: Tensor, samples: int) -> Tensors:
+    """Class probabilities; or the mean, and the chance of falling below the target."""
+    if (probabilities := class_probabilities(distribution)) is not None:
+        return {"probabilities": probabilities.expand(*targets.shape, -1)}
+    values = {}
+    with suppress(NotImplementedError):
+        values["mean"] = distribution.mean.expand(targets.shape)
+    try:
+        return values | {"below": elementwise(distribution).cdf(targets)}
+    except NotImplementedError:
+        batch = targets.shape[: targets.ndim - len(distribution.event_shape)]
+    with suppress(NotImplementedError):
+        draws = distribution.expand(batch).sample((-(-RANKED_AMONG // samples),))
+        values["below"] = ((draws < targets).float() + (draws <= targets)).mean(0) / 2
     return values
 
 
-def score_samples(module: nn.Module, likelihood: Likelihood, samples: Tensors, inputs: Any, targets: Tensor) -> Tensors:
-    inputs, count = moved_to(module, inputs), len(next(iter(samples.values())))
-    targets = targets.to(next(module.parameters()).device)
-    return over_samples(
-        module, samples, {}, lambda: score_output(likelihood, module(inputs), targets, count), len(targets)
-    )
+class Scores:
+    """Sums over data, whose size does not grow with their number. Heads of one kind are scored together."""
+
+    def __init__(self) -> None:
+        self._sums: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+        self._gaps = torch.zeros(BINS, dtype=torch.float64)
+
+    def add(self, mixture: Mixture, targets: Tensor) -> None:
+        truth, values = targets.cpu().flatten(), {"nll": mixture["nll"]}
+        if "probabilities" in mixture.sums:
+            probabilities = mixture["probabilities"].flatten(0, -2)[truth >= 0].clamp(0, 1)
+            labels, (confidence, guess) = truth[truth >= 0].double().round().long(), probabilities.max(1)
+            values["accuracy"] = right = (guess == labels).double()
+            values["brier"] = probabilities.square().sum(1) - 2 * probabilities.gather(1, labels[:, None])[:, 0] + 1
+            self._gaps += torch.bincount((confidence * BINS).long().clamp(0, BINS - 1), confidence - right, BINS)
+        if "mean" in mixture.sums:
+            values["rmse"] = (mixture["mean"].flatten() - truth).square()
+        if "below" in mixture.sums:
+            values["coverage"] = ((mixture["below"] - 0.5).abs() < 0.45).double()
+        for name, value in values.items():
+            self._sums[name] += value.new_tensor([value.sum(), value.numel()])
+
+    def result(self) -> dict[str, float]:
+        values = {name: total / count for name, (total, count) in self._sums.items()}
+        if "accuracy" in values:
+            values["ece"] = self._gaps.abs().sum() / self._sums["accuracy"][1]
+        if "rmse" in values and (square := values.pop("rmse")).isfinite():
+            values["rmse"] = square.sqrt()
+        return {name: value.item() for name, value in values.items()}
 
 
 def scores(mixtures: list[Mixture], targets: list[Tensor]) -> dict[str, float]:
     """Of batches' mixtures and their targets, which may differ in shape."""
-    names, truth = mixtures[0].sums, torch.cat([part.cpu().flatten() for part in targets])
-
-    def joined(name: str, last: int = -1) -> Tensor:
-        return torch.cat([mixture[name].flatten(0, last) for mixture in mixtures])
-
-    values = {"nll": joined("nll").mean()}
-    if "probabilities" in names:
-        probabilities, labels = joined("probabilities", -2)[truth >= 0].clamp(0, 1), truth[truth >= 0].long()
-        confidence, guess = probabilities.max(1)
-        right, bins = (guess == labels).double(), (confidence * BINS).long().clamp_max(BINS - 1)
-        values["accuracy"] = right.mean()
-        values["brier"] = (
-            probabilities.square().sum(1) - 2 * probabilities.gather(1, labels[:, None])[:, 0] + 1
-        ).mean()
-        values["ece"] = torch.bincount(bins, confidence - right).abs().sum() / len(labels)
-    if "mean" in names and (mean := joined("mean")).isfinite().all():
-        values["rmse"] = (mean - truth).square().mean().sqrt()
-    if "below" in names:
-        values["coverage"] = ((joined("below") - 0.5).abs() < 0.45).double().mean()
-    return {name: value.item() for name, value in values.items()}
+    total = Scores()
+    for mixture, truth in zip(mixtures, targets, strict=True):
+        total.add(mixture, truth)
+    return total.result()

@@ -1,6 +1,7 @@
 """Several runs as chains of one posterior: whether they may be, and their verdict together."""
 
 import math
+import re
 from collections.abc import Callable
 from itertools import combinations
 from typing import Any
@@ -22,14 +23,25 @@ def summary_of(run: Reader) -> dict[str, Any]:
     return summary
 
 
+def target_of(run: Reader) -> dict[str, Any]:
+    """With the prior that the warm-up has learned, if it did."""
+    return run.manifest["target"] | ({"prior": learned} if (learned := run.manifest.get("learned_prior")) else {})
+
+
 def check_poolable(runs: list[Reader]) -> None:
     first = runs[0]
     for run in runs[1:]:
         refusal = f"{first.directory} and {run.directory} sample different targets, so they cannot be pooled"
-        for key, value in first.manifest["target"].items():
-            if (other := run.manifest["target"].get(key)) != value:
-                raise StoreError(f"{refusal}: {key} is {value} in one and {other} in the other.")
-        if part := differing_density(first.manifest.get("log_density"), run.manifest.get("log_density")):
+        learned = next((own for each in (first, run) if (own := each.manifest.get("learned_prior"))), None)
+        for key, value in target_of(first).items():
+            if (other := target_of(run).get(key)) != value:
+                cure = _fixing(learned) if learned and key == "prior" else ""
+                raise StoreError(f"{refusal}: {key} is {value} in one and {other} in the other.{cure}")
+        # A learned prior's values were stored before it was learned.
+        densities = {
+            n: v for n, v in (first.manifest.get("log_density") or {}).items() if not (learned and n == "prior")
+        }
+        if part := differing_density(densities, run.manifest.get("log_density")):
             raise StoreError(f"{refusal}: their {part}s have different values at the same weights.")
     traces = {run: _first_numbers(run) for run in runs if run.count and runs[1:]}
     for one, other in combinations(runs, 2):
@@ -82,6 +94,12 @@ def pooled_summary(runs: list[Reader], draws: int, scalars: Callable[[], dict[st
     starts = {start for own in checks for start in own.get("starts", [])}
     apart = len(starts) > 1 and len({summary.get("seed") for summary in summaries}) == len(runs)
     return pooled | {"diagnostics": judged.diagnostics()} | (judged.findings(apart) + found).summary()
+
+
+def _fixing(learned: str) -> str:
+    stds = re.findall(r"std=\((.*?)\)", learned)
+    override = f" (model.prior.std=[{stds[0].replace(' ', '').rstrip(',')}])" if len(stds) == 1 else ""
+    return f" To pool them, give every run this prior: {learned}{override}"
 
 
 def _first_numbers(run: Reader) -> Tensor:

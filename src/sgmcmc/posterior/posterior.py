@@ -4,23 +4,21 @@ import copy
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from sgmcmc.errors import SettingError, StoreError, VerdictWarning, check_count
-from sgmcmc.functional import evaluating
-from sgmcmc.model.distributions import drawn, unvalidated
-from sgmcmc.model.likelihoods import Likelihood, LikelihoodLike
-from sgmcmc.posterior import applying, pooling
-from sgmcmc.posterior.metrics import Mixture, score_output, scores
-from sgmcmc.posterior.predictions import Average, ClassPrediction, NumberPrediction, average_for, joined
+from sgmcmc.model.likelihoods import LikelihoodLike
+from sgmcmc.posterior import pooling, results
+from sgmcmc.posterior.applying import Application
+from sgmcmc.posterior.facts import Facts
+from sgmcmc.posterior.matching import Matching, checked_likelihood, plain_name
+from sgmcmc.posterior.route import Purpose
 from sgmcmc.posterior.tables import fitted_table
 from sgmcmc.posterior.verdict import NOT_SHOWN, UNRELIABLE
 from sgmcmc.runs.files import runs_in
@@ -104,9 +102,10 @@ class Posterior:
         if name in self.quantities:
             return self._column(f"quantity/{name}")
         # A BayesianModule's tensors also answer to the names that they have in its network.
-        for full_name in (name, f"network.{name}"):
-            if full_name in self.names:
-                return self._column(f"parameter/{full_name}")
+        stored = {plain_name(full_name): full_name for full_name in self.names}
+        for full_name in (plain_name(name), f"network.{plain_name(name)}"):
+            if full_name in stored:
+                return self._column(f"parameter/{stored[full_name]}")
         raise SettingError(f"Nothing named {name!r} was sampled. There are: {', '.join(self.names + self.quantities)}.")
 
     def scalars(self) -> dict[str, Tensor]:
@@ -117,6 +116,7 @@ class Posterior:
         ):
             raw = [name for name in self.names if name.removeprefix("likelihood.log_") not in tensors]
             tensors = {name.removeprefix("network."): self.draws(name) for name in raw} | tensors
+        tensors = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in tensors.items()}
         return {
             label: column
             for name, tensor in tensors.items()
@@ -134,44 +134,70 @@ class Posterior:
         return thinner
 
     def as_module(self, module: nn.Module, likelihood: LikelihoodLike | None = None) -> "PosteriorModule":
-        """A LightningModule that holds every sample and predicts with their average; thin a large posterior first."""
+        """A LightningModule that holds every sample and predicts with their average; thin a large posterior first.
+
+        Args:
+            module: The module that was sampled, with any weights.
+            likelihood: As for `predict`.
+        """
         from sgmcmc.posterior.serving import PosteriorModule
 
         self._check_not_empty()
         self._warn()
-        rename, first = applying.renaming(self.runs[0], module), self.names[0]
-        groups = [(fixed, group) for run in self.runs for fixed in [run.fixed()] for group in run.states(self._draws)]
+        matching = Matching(self.runs[0], module)
+        fixed = {run: matching.fixed(run) for run in self.runs}
+        groups = [(fixed[run], matching.own(group)) for run in self.runs for group in run.states(self._draws)]
+        first, shared = matching.sampled[0], fixed[self.runs[0]]
+        differing = {n for each in fixed.values() for n, t in each.items() if not torch.equal(t, shared[n])}
         samples = {
             name: torch.cat(
-                [
-                    group[name] if name in group else fixed[name].expand(len(group[first]), *fixed[name].shape)
-                    for fixed, group in groups
-                ]
+                [g[name] if name in g else f[name].expand(len(g[first]), *f[name].shape) for f, g in groups]
             )
-            for name in sorted({name for _, group in groups for name in group})
+            for name in sorted(differing.union(*(group for _, group in groups)))
         }
-        own, stored = module.state_dict(), rename({n: t for n, t in groups[0][0].items() if n not in samples})
-        fixed = {name: tensor for name, tensor in stored.items() if not torch.equal(tensor, own[name])}
-        chosen = self._likelihood(module, likelihood)
-        return PosteriorModule(module, chosen, rename(samples), fixed, self.verdict)
+        own = matching.module.state_dict()
+        shared = {
+            name: tensor for name, tensor in shared.items() if not (name in samples or torch.equal(tensor, own[name]))
+        }
+        chosen, facts = checked_likelihood(self.runs[0], matching.module, likelihood), Facts.of(self.runs[0])
+        return PosteriorModule(matching.module, chosen, facts, matching.sampled, samples, shared, self.verdict)
 
-    def outputs(self, module: nn.Module, inputs: Any) -> Any:
-        """`module(inputs)` in evaluation mode under each sample: [chain, draw, *output shape]."""
+    def outputs(self, module: nn.Module, inputs: Any, *, progress: bool = True) -> Any:
+        """The network's output in evaluation mode under each sample.
+
+        Args:
+            module: The module that was sampled, with any weights.
+            inputs: As for `predict`.
+            progress: Show a progress bar, if it takes over two seconds.
+
+        Returns:
+            A tensor [chain, draw, *output shape], or the tuple, dict or `ModelOutput` of them that the network returns.
+        """
         self._warn()
-        return self._for_each_draw(module, applying.input_batches(module, inputs), module)
+        application = self._applied(module, inputs, "outputs", None, progress)
+        return results.for_each_draw(application, self.num_draws, results.output_of)
 
     def predictive_draws(
-        self, module: nn.Module, inputs: Any, likelihood: LikelihoodLike | None = None, seed: int = 0
-    ) -> Tensor:
-        """One new target for each input under each sample: [chain, draw, *target shape]."""
+        self,
+        module: nn.Module,
+        inputs: Any,
+        likelihood: LikelihoodLike | None = None,
+        seed: int = 0,
+        *,
+        progress: bool = True,
+    ) -> Any:
+        """One new target for each input under each sample: [chain, draw, *target shape].
+
+        Args:
+            module: The module that was sampled, with any weights.
+            inputs: As for `predict`.
+            likelihood: As for `predict`.
+            seed: Of the draws.
+            progress: Show a progress bar, if it takes over two seconds.
+        """
         self._warn()
-        chosen = self._likelihood(module, likelihood)
-        return self._for_each_draw(
-            module,
-            applying.input_batches(module, inputs),
-            lambda batch: drawn(applying.predictive(module, chosen, batch)),
-            seed,
-        )
+        application = self._applied(module, inputs, "predict", likelihood, progress, seed)
+        return results.for_each_draw(application, self.num_draws, results.new_targets)
 
     def predict(
         self,
@@ -179,54 +205,63 @@ class Posterior:
         inputs: Any,
         likelihood: LikelihoodLike | None = None,
         quantiles: Sequence[float] = (0.05, 0.5, 0.95),
-    ) -> ClassPrediction | NumberPrediction:
+        *,
+        progress: bool = True,
+    ) -> Any:
         """The equally weighted average of the samples' predictive distributions.
 
         Args:
             module: The module that was sampled, with any weights.
-            inputs: A tensor or an array; a DataLoader; or anything else that the module takes as one argument.
-            likelihood: For a module that is no BayesianModule.
+            inputs: A DataLoader or one batch of what the module is trained on, with or without the targets. Or a
+                tensor or an array of inputs.
+            likelihood: Of the network's output. By default a BayesianModule's own, or the one that the loss shows.
             quantiles: The levels to give, for targets that are numbers.
+            progress: Show a progress bar, if it takes over two seconds.
 
         Returns:
-            A `ClassPrediction` if the likelihood is categorical or Bernoulli, and else a `NumberPrediction`.
+            A `ClassPrediction` if the likelihood is categorical or Bernoulli, and else a `NumberPrediction`. If the
+                loss has several heads, a tuple of them.
         """
         self._warn()
-        chosen, samples = self._likelihood(module, likelihood), self.num_chains * self.num_draws
-        batches = applying.input_batches(module, inputs)
-        with evaluating(module):
-            example = applying.predictive(module, chosen, batches[0])
-        parts = []
-        for block in average_for(example, quantiles, samples).blocks(batches, example):
-            average = average_for(example, quantiles, samples)
-            for _, results in self.evaluate(module, block, partial(_summarised, average, module, chosen)):
-                average.add(_along_rows(results))
-            parts.append(average.result(self.verdict))
-        return joined(parts)
+        application = self._applied(module, inputs, "predict", likelihood, progress)
+        return results.predicted(application, quantiles, self.verdict)
 
-    def score(self, module: nn.Module, data: Any, likelihood: LikelihoodLike | None = None) -> dict[str, float]:
+    def score(
+        self, module: nn.Module, data: Any, likelihood: LikelihoodLike | None = None, *, progress: bool = True
+    ) -> dict[str, float]:
         """The posterior average's NLL; with accuracy, Brier score and calibration error, or RMSE and 90 % coverage.
 
-        `data` is a loader of (input, target) batches, or one such pair.
+        Args:
+            module: The module that was sampled, with any weights.
+            data: A DataLoader or one batch of what the module is trained on, such as a pair (inputs, targets).
+            likelihood: As for `predict`.
+            progress: Show a progress bar, if it takes over two seconds.
         """
         self._warn()
-        chosen, batches = self._likelihood(module, likelihood), applying.scored_batches(module, data)
-        mixtures, samples = [Mixture() for _ in batches], self.num_chains * self.num_draws
-        with evaluating(module):
-            for inputs, targets in batches:
-                chosen.check(module(inputs), targets)
-        for _, results in self.evaluate(module, batches, lambda b: score_output(chosen, module(b[0]), b[1], samples)):
-            for mixture, values in zip(mixtures, results, strict=True):
-                mixture.add(values)
-        return scores(mixtures, [targets for _, targets in batches])
+        return results.scored(self._applied(module, data, "score", likelihood, progress))
+
+    def log_likelihoods(self, module: nn.Module, data: Any, likelihood: LikelihoodLike | None = None) -> Tensor:
+        """Of each datum under each sample: [chain, draw, datum].
+
+        Args:
+            module: The module that was sampled, with any weights.
+            data: As for `score`.
+            likelihood: As for `predict`.
+        """
+        return -results.for_each_draw(self._applied(module, data, "score", likelihood), self.num_draws, results.nll_of)
 
     def to_arviz(
         self, module: nn.Module | None = None, data: Any = None, likelihood: LikelihoodLike | None = None
     ) -> Any:
         """All the draws, in memory, as the `posterior` group of an ArviZ DataTree.
 
-        Given the module and its `data`, a pair (inputs, targets), the tree also has the groups that ArviZ's LOO and
-        predictive checks need. A run of a bundled model on a table finds both itself.
+        Given the module and its data, the tree also has the groups that ArviZ's LOO and predictive checks need. A run
+        of a bundled model on a table finds both itself.
+
+        Args:
+            module: The module that was sampled, with any weights.
+            data: As for `score`.
+            likelihood: As for `predict`.
         """
         from arviz_base import from_dict
 
@@ -239,34 +274,15 @@ class Posterior:
             else:
                 warnings.warn("The pointwise groups would be too large: call thinned() first.", stacklevel=2)
         if module is not None:
-            chosen, batches = self._likelihood(module, likelihood), applying.scored_batches(module, data)
-            targets = torch.cat([targets for _, targets in batches]).cpu()
-            nll = self._for_each_draw(module, batches, lambda b: chosen.nll(module(b[0]), b[1]))
-            new = self._for_each_draw(module, batches, lambda b: drawn(applying.predictive(module, chosen, b[0])))
-            groups["log_likelihood"], groups["observed_data"] = {"y": -nll.cpu().numpy()}, {"y": targets.numpy()}
-            groups["posterior_predictive"] = {"y": new.cpu().reshape(*new.shape[:2], *targets.shape).numpy()}
+            application = self._applied(module, data, "score", likelihood, False)
+            nll, new, targets = results.for_each_draw(application, self.num_draws, results.pointwise)
+            groups["log_likelihood"], groups["observed_data"] = {"y": -nll.numpy()}, {"y": targets[0, 0].numpy()}
+            groups["posterior_predictive"] = {"y": new.numpy()}
         return from_dict(groups)
 
-    def evaluate(
-        self, module: nn.Module, batches: list[Any], function: Callable[[Any], Any], seed: int = 0
-    ) -> Iterator[tuple[Reader, list[Any]]]:
-        """`function(batch)` for every batch, stacked over a group of samples at a time. Reads each sample once."""
+    def _applied(self, module: nn.Module, data: Any, purpose: Purpose, *options: Any) -> Application:
         self._check_not_empty()
-        return applying.under_samples(self.runs, self._draws, module, batches, function, seed)
-
-    def _likelihood(self, module: nn.Module, given: LikelihoodLike | None) -> Likelihood:
-        self._check_not_empty()
-        applying.renaming(self.runs[0], module)  # It refuses another module.
-        return applying.needed_likelihood(self.runs[0], module, given)
-
-    def _for_each_draw(
-        self, module: nn.Module, batches: list[Any], function: Callable[[Any], Any], seed: int = 0
-    ) -> Any:
-        parts: dict[Reader, list[Any]] = {run: [] for run in self.runs}
-        for run, results in self.evaluate(module, batches, function, seed):
-            parts[run].append(_along_rows(results))
-        runs = [tree_map(lambda *same: torch.cat(same).unflatten(0, (self.num_draws, -1)), *p) for p in parts.values()]
-        return tree_map(lambda *same: torch.cat(same, 1).transpose(0, 1), *runs)
+        return Application(self.runs, self._draws, module, data, purpose, *options)
 
     def _warn(self) -> None:
         name = ", ".join(str(run.directory) for run in self.runs[:3]) + ", …" * (len(self.runs) > 3)
@@ -299,14 +315,3 @@ class Posterior:
 def labels(name: str, shape: Sequence[int]) -> list[str]:
     """A name for each number of a tensor."""
     return [f"{name}[{','.join(map(str, index))}]" for index in np.ndindex(*shape)] if math.prod(shape) > 1 else [name]
-
-
-def _summarised(average: Average, module: nn.Module, likelihood: Likelihood, batch: Any) -> Any:
-    distribution = applying.predictive(module, likelihood, batch)
-    with unvalidated():
-        return average.summarise(distribution)
-
-
-def _along_rows(results: list[Any]) -> Any:
-    """Batches' results [sample, row, ...] as one."""
-    return tree_map(lambda *same: torch.cat(same, 1), *results) if results[1:] else results[0]

@@ -1,6 +1,5 @@
 """The average of the samples' predictive distributions, in memory that does not grow with their number."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution
 from torch.utils._pytree import tree_map
 
+from sgmcmc.batches import joined
 from sgmcmc.errors import check_number
 from sgmcmc.functional import Tensors
 from sgmcmc.model.distributions import drawn, elementwise
@@ -20,7 +20,6 @@ from sgmcmc.posterior.metrics import Mixture, class_probabilities
 GRID = torch.linspace(-9, 9, 129, dtype=torch.float64).sinh()  # In sds: fine at the centre, and very wide.
 PIECE = 2**17
 DRAWS = 8000  # For each target, from which the 5 % quantile has an error of about 0.02 sd.
-MOST_DRAWN = 2**25  # In memory at once.
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,8 @@ class NumberPrediction:
 class Average:
     """`summarise` runs under each sample, and `add` takes its results, stacked."""
 
+    held = 1  # Numbers that it holds for each one that it predicts.
+
     def __init__(self) -> None:
         self._mixture = Mixture()
 
@@ -60,10 +61,6 @@ class Average:
 
     def add(self, values: Tensors) -> None:
         self._mixture.add(values)
-
-    def blocks(self, batches: list[Any], example: Distribution) -> list[list[Any]]:
-        """The batches that one average may take together."""
-        return [batches]
 
     def result(self, verdict: str) -> ClassPrediction | NumberPrediction:
         raise NotImplementedError
@@ -133,6 +130,8 @@ class NumberAverage(Average):
 class NormalAverage(NumberAverage):
     """Quantiles come from the mixture's distribution function on a grid that the first samples place."""
 
+    held = len(GRID)
+
     def add(self, values: Tensors) -> None:
         super().add(values)
         if not self.levels:
@@ -165,15 +164,12 @@ class NormalAverage(NumberAverage):
 class DrawnAverage(NumberAverage):
     """For any other distribution, quantiles are those of about `DRAWS` draws, and so whole numbers for counts."""
 
+    held = DRAWS // 4  # In floats, and with no copy of them for each sample.
+
     def __init__(self, levels: Sequence[float], samples: int) -> None:
         super().__init__(levels)
         self._each, self._stride = max(2, DRAWS // samples), max(1, 2 * samples // DRAWS)
         self._draws: list[Tensor] = []
-
-    def blocks(self, batches: list[Any], example: Distribution) -> list[list[Any]]:
-        """It holds its draws, so it takes few rows at a time."""
-        rows = max(1, MOST_DRAWN // (DRAWS * math.prod((example.batch_shape + example.event_shape)[1:])))
-        return [[piece] for batch in batches for piece in (batch.split(rows) if torch.is_tensor(batch) else [batch])]
 
     def summarise(self, distribution: Distribution) -> Tensors:
         draws = drawn(distribution, (self._each,))
@@ -192,10 +188,10 @@ class DrawnAverage(NumberAverage):
         return list(torch.from_numpy(np.quantile(draws, self.levels, axis=-1, method="inverted_cdf")).double())
 
 
-def joined(parts: list[Any]) -> Any:
+def along_rows(parts: list[Any]) -> Any:
     """Predictions for consecutive rows, as one."""
     leaves = [vars(part) for part in parts]
-    return type(parts[0])(**tree_map(lambda *same: torch.cat(same) if torch.is_tensor(same[0]) else same[0], *leaves))
+    return type(parts[0])(**tree_map(lambda *same: joined(same) if torch.is_tensor(same[0]) else same[0], *leaves))
 
 
 def _entropy(probabilities: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """A posterior as an ordinary module."""
 
-import copy
-from collections.abc import Sequence
-from contextlib import suppress
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,62 +11,230 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical
 
+from sgmcmc.batches import arguments_for, is_tuple, refilled, rows_in, tensors_in
+from sgmcmc.errors import SettingError
 from sgmcmc.flavours import LightningModule
-from sgmcmc.functional import Tensors, call_with, evaluating, moved_to, over_samples
+from sgmcmc.functional import (
+    TURNS,
+    Tensors,
+    call_with,
+    eval_mode,
+    moved_to,
+    over_samples,
+    seeded,
+    standing_in,
+    twin,
+    uncompiled,
+)
+from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.distributions import drawn, elementwise, unvalidated
 from sgmcmc.model.likelihoods import FromFunction, Likelihood
-from sgmcmc.posterior.metrics import Mixture, class_probabilities, score_samples, scores
+from sgmcmc.posterior.facts import LINKS, Facts
+from sgmcmc.posterior.listening import until_call
+from sgmcmc.posterior.matching import layer_named
+from sgmcmc.posterior.metrics import Mixture, Scores
 from sgmcmc.posterior.predictions import DRAWS
+from sgmcmc.posterior.route import NEEDS_LIKELIHOOD, Route, inputs_in
+from sgmcmc.posterior.step import Step, has_method
 
 
 class PosteriorModule(LightningModule):
-    """Holds its samples in memory. It returns the predictive mean, or for classes log probabilities, which serve as
-    logits. Calls from several threads take turns. `verdict` is the posterior's.
+    """A copy of the module in which the output that the loss scores is the posterior average.
+
+    That is the predictive mean; or for classes the log of the mean probabilities, which serve as logits. The module's
+    own `test_step` and `predict_step` see it in the same place. It holds its samples in memory, is differentiable in
+    its inputs, and passes `torch.export`. Calls from several threads take turns.
+
+    Attributes:
+        verdict: The posterior's.
     """
 
-    def __init__(self, module: nn.Module, likelihood: Likelihood, samples: Tensors, fixed: Tensors, verdict: str):
+    def __init__(
+        self,
+        module: nn.Module,
+        likelihood: Likelihood | None,
+        facts: Facts,
+        sampled: list[str],
+        samples: Tensors,
+        fixed: Tensors,
+        verdict: str,
+    ) -> None:
         super().__init__()
-        # A function may name the module's own parameters, and in a copy it would go on naming the original's.
-        shared = isinstance(likelihood, FromFunction)
-        self.module, self.likelihood = (module, likelihood) if shared else copy.deepcopy((module, likelihood))
-        self.verdict, self._names = verdict, {"samples": list(samples), "fixed": list(fixed)}
+        # A function may name the module's own parameters, so the samples must stand in for those too.
+        is_function = isinstance(likelihood, FromFunction)
+        self.module = twin(module, share_weights=is_function)
+        vars(self.module).update({"_trainer": None} if "_trainer" in vars(module) else {})
+        own = likelihood is not None and likelihood is getattr(module, "likelihood", None)
+        self.likelihood: Any = self.module.likelihood if own else likelihood
+        self._links = {} if is_function else facts.layers
+        if not (self._links or (likelihood and has_method(module, "forward"))):
+            raise SettingError(f"No layer's output is known to be what the loss scores. {NEEDS_LIKELIHOOD}")
+        self._facts, self._sampled, self.verdict = facts, sampled, verdict
+        self._names = {"samples": list(samples), "fixed": list(fixed)}
         for kind, tensors in [("samples", samples), ("fixed", fixed)]:
             for index, tensor in enumerate(tensors.values()):
                 self.register_buffer(f"{kind}_{index}", tensor)
-        self._tested: list[tuple[Mixture, Tensor]] = []
+        self._tested: dict[int, tuple[Route | None, Scores]] = {}
+        self.eval()
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        count = len(self.get_buffer("samples_0"))
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        """Takes what the module's `forward` takes; if it has none, a batch with or without its targets."""
+        if not has_method(self.module, "forward"):
+            return self._by_step(*arguments, **keywords)
+        if len(arguments) == 1 and not (
+            keywords or torch.is_tensor(arguments[0]) or isinstance(self.module, BayesianModule)
+        ):
+            arguments, keywords = arguments_for(self.module, arguments[0])
+        arguments, keywords = moved_to(self.module, (arguments, keywords))
+        return self._served(lambda: self.module(*arguments, **keywords), (arguments, keywords))
 
-        def summary() -> Tensors:
-            output = self.module(inputs)
-            with unvalidated():
-                distribution = self.likelihood.distribution(output)
-                if not isinstance(elementwise(distribution), Categorical | Bernoulli):
-                    with suppress(NotImplementedError):
-                        return {"mean": distribution.mean}
-                    return {"mean": drawn(distribution, (-(-DRAWS // count),)).mean(0)}
-                kind = "labels" if isinstance(elementwise(distribution), Bernoulli) else "classes"
-                return {kind: class_probabilities(distribution)}  # type: ignore[dict-item]
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        if has_method(self.module, "predict_step"):
+            return self._own_step("predict_step", batch, batch_idx, dataloader_idx)
+        if self._links and self._facts.prepares is not False:
+            return self._by_step(batch)
+        return self(inputs_in(self.module, batch) if is_tuple(batch) else batch)
 
-        with evaluating(self.module):
-            torch.default_generator.manual_seed(0)  # For a mean that comes from draws.
-            inputs = moved_to(self.module, inputs)
-            each = over_samples(self.module, self._held("samples"), self._held("fixed"), summary, len(inputs))
-        ((kind, mean),) = ((kind, values.mean(0)) for kind, values in each.items())
-        if kind == "classes":
-            return mean.log().movedim(-1, getattr(self.likelihood, "dim", -1) or 1)
-        return mean if kind == "mean" else mean[..., 1].log() - mean[..., 0].log()
-
-    def test_step(self, batch: Sequence[Any], batch_idx: int) -> None:
-        mixture, score = Mixture(), partial(score_samples, self.module, self.likelihood, self._held("samples"), *batch)
-        with evaluating(self.module):
-            mixture.add(call_with(self.module, self._held("fixed"), score))
-        self._tested.append((mixture, batch[1].cpu()))
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        """Scores the average as `Posterior.score` does, and runs the module's own `test_step`."""
+        has_own = has_method(self.module, "test_step")
+        with self._running(batch):
+            if dataloader_idx not in self._tested:
+                self._tested[dataloader_idx] = None, Scores()
+                try:
+                    route = Route(self.module, batch, "score", self.likelihood, self._facts, self._sampled)
+                    self._tested[dataloader_idx] = route, Scores()
+                except SettingError:
+                    if not has_own:
+                        raise
+            self._score(*self._tested[dataloader_idx], batch)
+        return self._own_step("test_step", batch, batch_idx, dataloader_idx) if has_own else None
 
     def on_test_epoch_end(self) -> None:
-        values, self._tested = scores(*map(list, zip(*self._tested, strict=True))), []
-        self.log_dict({f"test/{name}": value for name, value in values.items()}, sync_dist=True)
+        tested, self._tested = self._tested, {}
+        for index, (_, scores) in tested.items():
+            ending = f"/dataloader_idx_{index}" * (len(tested) > 1)
+            self.log_dict({f"test/{name}{ending}": value for name, value in scores.result().items()}, sync_dist=True)
+        self._own_hook("on_test_epoch_end")
+
+    def _own_hook(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        if not has_method(self.module, name):
+            return None
+        with standing_in(self.module, _trainer=self._trainer, log=self.log, log_dict=self.log_dict):
+            return getattr(self.module, name)(*arguments, **keywords)
+
+    def _own_step(self, name: str, batch: Any, *indices: int) -> Any:
+        count = len(inspect.signature(getattr(self.module, name)).parameters)
+        with self._running(batch):
+            batch = Step(self.module, (), name).transferred(batch)
+            run = lambda: self._own_hook(name, *(refilled(batch, tensors_in(batch)), *indices)[:count])  # noqa: E731
+            if (known := self._averages(run, rows_in(batch))) is not None:
+                return known[1]
+        fault = f"The module's {name} does not call the layer whose output is averaged, so it would use one sample"
+        if name == "predict_step":
+            raise SettingError(f"{fault}. Let it call self(...), or use Posterior.predict.")
+        warnings.warn(f"{fault}, and is left out.", stacklevel=1)
+        return None
+
+    def _by_step(self, batch: Any) -> Any:
+        step = Step(self.module, self._sampled, self._facts.method or "training_step")
+        name, count = self._facts.network
+        with self._running(batch):
+            batch = step.transferred(self._facts.completed(batch)[0])
+        return self._served(partial(step.output, batch, (layer_named(self.module, name), count)), batch)
+
+    def _served(self, function: Callable[[], Any], inputs: Any) -> Any:
+        with self._running(inputs):
+            if not self._links:
+                return self._mean_of(lambda: self._predictive(function()), rows_in(inputs))
+            if (known := self._averages(function, rows_in(inputs))) is None:
+                raise SettingError("forward does not call the layer whose output the loss scores.")
+            rerun, result = known
+            if len(tensors := tensors_in(result)) < 2:
+                return result
+            # The other outputs, such as hidden states, are plain means.
+            each = self._under_samples(lambda: tensors_in(rerun()), rows_in(inputs))
+            return refilled(
+                result, [e.mean(0) if t.is_floating_point() else t for t, e in zip(tensors, each, strict=True)]
+            )
+
+    def _averages(self, function: Callable[[], Any], rows: int) -> tuple[Callable[[], Any], Any] | None:
+        """The function with the average in place of each scored output, and its result; None if it has no such output.
+
+        It runs under every sample up to the first such output, then with that one replaced up to the second, and so on.
+        """
+        links = {layer_named(self.module, name): link for name, link in self._links.items()} or {self.module: []}
+        known: list[Any] = []
+
+        def summary() -> Any:
+            if (stopped := until_call(function, links, known)).layer is None:
+                return {}
+            if not (link := links[stopped.layer]):
+                return self._predictive(stopped.output)
+            precise = stopped.output.to(torch.promote_types(stopped.output.dtype, torch.float32))
+            return {link[0]: LINKS[link[0]][0](precise, link[1])}
+
+        last = self._held("fixed") | {name: tensor[-1] for name, tensor in self._held("samples").items()}
+        while (mean := self._mean_of(summary, rows)) is not None:
+            known.append(mean)
+            if (ended := call_with(self.module, last, lambda: until_call(function, links, known))).layer is None:
+                return lambda: until_call(function, links, known).output, ended.output
+        return None
+
+    def _predictive(self, output: Any) -> Tensors:
+        distribution = self.likelihood.distribution(self.likelihood.taken_from(output))
+        if isinstance(core := elementwise(distribution), Bernoulli):
+            return {"sigmoid": core.probs}
+        if isinstance(core, Categorical):
+            return {"softmax": core.probs.movedim(-1, getattr(self.likelihood, "dim", -1) or 1)}
+        with suppress(NotImplementedError):
+            return {"identity": distribution.mean}
+        with seeded(0):
+            return {"identity": drawn(distribution, (-(-DRAWS // len(self.get_buffer("samples_0"))),)).mean(0)}
+
+    def _mean_of(self, summary: Callable[[], Tensors], rows: int) -> Tensor | None:
+        """`summary` gives what is averaged, under the name of its link."""
+        return next((LINKS[link][1](each.mean(0)) for link, each in self._under_samples(summary, rows).items()), None)
+
+    def _score(self, route: Route | None, scores: Scores, batch: Any) -> None:
+        count = len(self.get_buffer("samples_0"))
+        for call in call_with(route.module, self._held("fixed"), partial(route.calls, batch)) if route else []:
+            heads = self._under_samples(partial(call.scored, count), rows_in(batch), route and route.module)
+            for values, targets in zip(heads, call.targets, strict=True):
+                mixture = Mixture()
+                mixture.add(values)
+                scores.add(mixture, targets)
+
+    def _under_samples(self, function: Callable[[], Any], rows: int, module: nn.Module | None = None) -> Any:
+        return over_samples(module or self.module, self._held("samples"), self._held("fixed"), function, rows)
+
+    @contextmanager
+    def _running(self, inputs: Any) -> Iterator[None]:
+        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(inputs))
+        with TURNS, eval_mode(self.module), uncompiled(), unvalidated(), torch.set_grad_enabled(tracked):
+            yield
 
     def _held(self, kind: str) -> Tensors:
         return {name: self.get_buffer(f"{kind}_{index}") for index, name in enumerate(self._names[kind])}
+
+    def on_test_start(self) -> None:
+        self._tested = {}
+        self._own_hook("on_test_start")
+
+    def on_test_epoch_start(self) -> None:
+        self._own_hook("on_test_epoch_start")
+
+    def on_test_end(self) -> None:
+        self._own_hook("on_test_end")
+
+    def on_predict_start(self) -> None:
+        self._own_hook("on_predict_start")
+
+    def on_predict_epoch_start(self) -> None:
+        self._own_hook("on_predict_epoch_start")
+
+    def on_predict_epoch_end(self) -> None:
+        self._own_hook("on_predict_epoch_end")
+
+    def on_predict_end(self) -> None:
+        self._own_hook("on_predict_end")

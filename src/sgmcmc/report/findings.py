@@ -25,7 +25,7 @@ def fitted(rows: list[Row]) -> str:
         return f"{models}: a density, with no data."
     schema, size = run.schema, run.target.get("num_data") or 0
     likelihoods = listed(dict.fromkeys(_kind(each.target.get("likelihood")) for each in runs))
-    priors = listed(dict.fromkeys(_kind(each.target.get("prior")) for each in runs))
+    priors = listed(dict.fromkeys(_prior(each) for each in runs))
     what = f"{counted(size, 'training row')} of {run.file_name or rows[0].data}"
     if "target" in schema:
         widths = " or ".join(map(str, sorted({len(each.schema.get("features", "")) for each in runs})))
@@ -88,6 +88,11 @@ def _margins(runs: list[StoredRun]) -> str:
 def _test_scores(row: Row) -> str:
     scores = [f"{name} is {row.cell(name)}" for name in ("accuracy", "RMSE", "NLL") if row.estimate(name)]
     return f"On the test data its {' and its '.join(scores)}." if scores else ""
+
+
+def _prior(run: StoredRun) -> str:
+    learned = run.manifest.get("learned_prior")
+    return f"{learned}, learned in the warm-up" if learned else _kind(run.target.get("prior"))
 
 
 def _kind(description: object) -> str:

@@ -55,8 +55,7 @@ def learning_curves(models: Models) -> Iterator[Picture]:
     for model in models.values():
         module, batch = model.module, (model.test.inputs, model.test.targets)
         posterior = model.run.posterior.thinned(max(256, model.run.posterior.num_chains))
-        groups = posterior.evaluate(module, [batch], lambda batch, m=module: m.likelihood.nll(m(batch[0]), batch[1]))  # type: ignore[misc]
-        nll = torch.cat([results[0] for _, results in groups])
+        nll = -posterior.log_likelihoods(module, batch).transpose(0, 1).flatten(0, 1)
         counts = torch.arange(1, len(nll) + 1)
         averages = counts.log() - (-nll).logcumsumexp(0).mean(1)
         panel.axes.plot(counts, averages, "o-", lw=1.2, ms=3 if len(nll) < 30 else 0, color=model.colour)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc import __version__
+from sgmcmc.posterior.facts import Facts
 from sgmcmc.posterior.posterior import Posterior
 from sgmcmc.runs.files import SUMMARY, write_json
 from sgmcmc.runs.store import Writer
@@ -42,10 +43,21 @@ class Monitor:
     ) -> None:
         self.run, self.store, self.loggers, self.display = run, store, loggers, display
         self.directory: Path = store.directory
-        likelihood = run.likelihood
-        self.evaluations = {
-            name: Evaluation(run.weights, likelihood, batches) for name, batches in held_out.items() if likelihood
-        }
+        self.evaluations: dict[str, Evaluation] = {}
+        for name, batches in held_out.items():
+            try:
+                self.evaluations[name] = Evaluation(run.weights, run.likelihood, batches, Facts.of(store))
+            except Exception as error:
+                if run.likelihood:
+                    raise
+                # Nobody asked for scores, so the run goes on without them.
+                run.workload.notes.append(f"The validation data are not used. {error}")
+                break
+        if (validation := self.evaluations.get("val")) and not validation.has_scores:
+            self.evaluations = {} if run.identifiable else {"val": validation}
+            run.workload.notes.append(
+                "The average has no scores, since the loss shows no likelihood: pass likelihood=."
+            )
         self._test = self.evaluations.pop("test", None)
         self.seconds = {"total": 0.0, "sampling": 0.0, "compiling": 0.0}
         self._tuning, self._compiling = run.automatic, bool(run.recorded)
@@ -97,8 +109,8 @@ class Monitor:
         metrics: dict[str, float] = {}
         for name, evaluation in [("val", self.evaluations.get("val")), ("test", self._test)]:
             if evaluation:
-                metrics |= _tagged(name, evaluation.average(self.store, self.store.count))
-                metrics |= _tagged(f"{name}/last", evaluation.last(self.store))
+                average, last = evaluation.final(self.store)
+                metrics |= _tagged(name, average) | _tagged(f"{name}/last", last)
         findings = self._findings(warnings)
         if not self.run.identifiable and (trace := self._trace()) is not None:
             self.store.save_held_out(trace)
@@ -112,6 +124,8 @@ class Monitor:
 
     def write_summary(self, status: str, **entries: Any) -> dict[str, Any]:
         run, chains = self.run, len(self.run.weights.position)
+        if status == "stopped" and self.store.count and (validation := self.evaluations.get("val")):
+            entries["metrics"] = _tagged("val", validation.average(self.store, self.store.count))
         summary: dict[str, Any] = {
             "status": status,
             "seed": run.seed,

@@ -26,7 +26,7 @@ class Reading:
     """What a few trial steps show of a loss. `size` is the number of rows in the training set."""
 
     def __init__(self, trial: Trial, rows: Rows, size: int, settings: Settings) -> None:
-        self.trial, self.size, self.settings = trial, size, settings
+        self.trial, self.rows, self.size, self.settings = trial, rows, size, settings
         self.faults: list[str] = []
         self._rules: dict[tuple, Rule] = {}
         batches = [rows.indices[at : at + rows.batch_size] for at in range(0, len(rows.indices), rows.batch_size)]

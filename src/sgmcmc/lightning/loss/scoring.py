@@ -1,17 +1,65 @@
-"""A likelihood that scores a run must be the one that the run samples."""
+"""What scoring needs to know of a loss; and a likelihood that scores a run must be the one that the run samples."""
 
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sgmcmc.errors import SettingError
 from sgmcmc.flavours import is_a
-from sgmcmc.functional import refuse_stray_parameters
-from sgmcmc.lightning.loss.graph import RESHAPES, inputs, kind, parts_of
+from sgmcmc.functional import call_with, evaluating, refuse_stray_parameters, seeded, twin
+from sgmcmc.lightning.loss.graph import NEGATIVE_LOGS, RESHAPES, inputs, kind, parts_of
 from sgmcmc.lightning.loss.reading import Reading, apply_factors
+from sgmcmc.lightning.loss.rule import Rule
 from sgmcmc.lightning.loss.trial import Trial
 from sgmcmc.lightning.rows import Rows
+from sgmcmc.model.distributions import unvalidated
+from sgmcmc.posterior.calls import OfOutput
+from sgmcmc.posterior.facts import Facts, find_facts
+from sgmcmc.posterior.heads import Divisor, Head
+from sgmcmc.posterior.route import Route
+from sgmcmc.posterior.step import METHODS, Step, has_method
+
+FEW_ROWS = 7  # Unlike the size of most other axes.
+
+
+def step_facts(reading: Reading | None) -> dict[str, Any] | None:
+    """For the manifest. None where the module's step cannot be run outside training."""
+    if reading is None:
+        return None
+    rows, module = reading.rows, twin(reading.trial.module).eval()
+    # Noise, so that a layer that starts at zero hides no input.
+    with evaluating(module), seeded(0):
+        sampled = {name: p + 0.01 * torch.randn_like(p) for name, p in module.named_parameters() if p.requires_grad}
+    methods = [method for method in METHODS if has_method(module, method)]
+    for method, count in product(methods, dict.fromkeys([min(rows.batch_size, FEW_ROWS), rows.batch_size])):
+        with suppress(Exception), evaluating(module), unvalidated(), seeded(0):
+            indices, step = rows.indices[:count], Step(module, list(sampled), method, "terms")
+            batch = rows.collate(rows.load(indices))
+            if not (rows.transferred or step.is_random(step.transferred(batch))):
+                step.divisor = step.divisor and _divisor(reading, indices, step.heads(step.transferred(batch)))
+                return asdict(call_with(module, sampled, partial(find_facts, step, batch, len(indices))))
+    return None
+
+
+def _divisor(reading: Reading, indices: list[int], heads: list[Head]) -> Divisor:
+    """What the loss divides its squared errors by, as the sampler has read it."""
+    errors = [head for head in heads if head.sigma is not None]
+    if not errors or reading.as_written or (loss := reading.trial.loss(reading.rows, indices)) is None:
+        return None
+    parts = parts_of(loss.grad_fn, loss.device)
+    own = [h for h in (reading.known_rule(parts) or Rule()).heads if kind(parts[min(h.uses)].node) not in NEGATIVE_LOGS]
+    if len(own) != len(errors):
+        return None
+    divisors = sorted(head.divisor(parts) for head in own)
+    counts: dict[Divisor, list[int]] = {"terms": [int(head.counted.sum()) for head in errors]}  # type: ignore[union-attr]
+    counts |= {axes: [head.shape[:axes].numel() for head in errors] for axes in range(1, 6)}
+    return next((way for way, found in counts.items() if np.allclose(sorted(found), divisors, rtol=1e-3)), None)
 
 
 def check_likelihood(trial: Trial, rows: Rows, likelihood: Any, reading: Reading | None, resident: bool) -> None:
@@ -24,9 +72,8 @@ def check_likelihood(trial: Trial, rows: Rows, likelihood: Any, reading: Reading
     try:
         try:
             with trial.running(0):
-                features, targets = trial.batch(rows, indices)
-                output = trial.module(features)
-        except Exception:  # Batches that are not (input, target) are not scored.
+                output, targets = _scored(trial, rows, indices, likelihood, reading)
+        except Exception:  # Then the validation data cannot be scored either, which is said when they are read.
             return
         if isinstance(output, Tensor) and output.grad_fn:
             _refuse_probabilities(output, likelihood)
@@ -40,6 +87,19 @@ def check_likelihood(trial: Trial, rows: Rows, likelihood: Any, reading: Reading
     finally:
         for layer, mode in zip(trial.module.modules(), training, strict=True):
             layer.training = mode
+
+
+def _scored(trial: Trial, rows: Rows, indices: list[int], likelihood: Any, reading: Reading | None) -> tuple[Any, Any]:
+    """The output and the targets that the likelihood will be given."""
+    if not (facts := step_facts(reading)) or facts["prepares"] is False:
+        features, targets = trial.batch(rows, indices)
+        return OfOutput(trial.module, likelihood, features, place=facts and facts["scored_output"]).taken(), targets
+    batch, sampled = (
+        rows.collate(rows.load(indices)),
+        [n for n, p in trial.module.named_parameters() if p.requires_grad],
+    )
+    call: Any = Route(trial.module, batch, "score", likelihood, Facts(**facts), sampled).calls(batch)[0]
+    return call.taken(), call.given
 
 
 def _refuse_probabilities(output: Tensor, likelihood: Any) -> None:

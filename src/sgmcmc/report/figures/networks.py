@@ -15,13 +15,13 @@ def figure4(runs: list[StoredRun]) -> Drawing:
     for run in runs:
         module, data = run.load(run.directory)
         test, optimiser = data.splits["test"], not run.summary["temperature"]
-        total, errors = torch.zeros(()), []
-        for _, (outputs,) in run.posterior.evaluate(module, [test.inputs], module):
-            for probabilities in outputs.softmax(-1):
-                total = probabilities if optimiser else total + probabilities
-                errors.append(100 * (total.argmax(1) != test.targets).double().mean().item())
+        wrong = torch.zeros(run.posterior.num_draws)
+        for inputs, targets in zip(test.inputs.split(1000), test.targets.split(1000), strict=True):
+            probabilities = run.posterior.outputs(module, inputs, progress=False)[0].softmax(-1)
+            wrong += ((probabilities if optimiser else probabilities.cumsum(0)).argmax(2) != targets).sum(1)
+        errors = (100 * wrong.double() / len(test)).tolist()
         epochs = run.posterior.steps[0].numpy() * data.batch_size / len(data.splits["train"])
-        axes.plot(epochs, errors[:: run.summary["chains"]], label=run.label, lw=1.2)
+        axes.plot(epochs, errors, label=run.label, lw=1.2)
         nll = run.summary["metrics"]["test/last/nll" if optimiser else "test/nll"]
         rows.append({"method": run.label, "epochs": round(epochs[-1]), "test error, %": errors[-1], "test NLL": nll})
     axes.set(xlabel="epoch", ylabel="test error, %", ylim=(1.4, 4))

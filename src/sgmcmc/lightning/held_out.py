@@ -1,0 +1,67 @@
+"""The batches on which a run is scored and judged."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
+
+from sgmcmc.data.tensors import Split, TensorData, shuffled_rows
+from sgmcmc.functional import seeded
+from sgmcmc.lightning import private
+from sgmcmc.lightning.loaders import as_split, index_sampler
+
+TRAIN_SCORED = 1000  # Training data on which the train metrics are computed.
+
+
+def held_out(trainer: Any, train: Split | None, device: torch.device) -> dict[str, Any]:
+    """In a fixed order, and never divided among ranks. Tensors are kept on `device`. Of several loaders, the first."""
+    batches: dict[str, Any] = {}
+    if isinstance(trainer.datamodule, TensorData):
+        splits = trainer.datamodule.splits
+        batches = {name: part.to(device).chunks() for name, part in splits.items() if name != "train"}
+    elif (loader := _first(private.given_validation_loader(trainer))) is not None:
+        limit = trainer.limit_val_batches
+        if isinstance(limit, int) or limit < 1:
+            batches["val"] = _First(_in_order(loader), limit if isinstance(limit, int) else int(limit * len(loader)))
+        else:
+            batches["val"] = split.to(device).chunks() if (split := as_split(loader)) else _in_order(loader)
+    if train and "val" in batches:
+        rows = shuffled_rows(len(train))[:TRAIN_SCORED].to(train.targets.device)
+        batches["train"] = train.take(rows).to(device).chunks()
+    return batches
+
+
+@dataclass
+class _First:
+    batches: Iterable[Any]
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self.batches, max(1, self.count))
+
+
+def _first(loaders: Any) -> Any:
+    items = (
+        list(loaders.values()) if isinstance(loaders, Mapping) else loaders if isinstance(loaders, list | tuple) else []
+    )
+    if items and isinstance(items[0], DataLoader):
+        return items[0]
+    # An iterator would be used up before Lightning's own validation.
+    return None if isinstance(loaders, Iterator) or (isinstance(loaders, list | tuple) and not items) else loaders
+
+
+def _in_order(loader: Any) -> Any:
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return loader
+    options: dict[str, Any] = {"collate_fn": loader.collate_fn, "num_workers": loader.num_workers}
+    if loader.batch_size:
+        sampler = index_sampler(loader)
+        rows = sorted(sampler.indices) if isinstance(sampler, SubsetRandomSampler) else None
+        return DataLoader(loader.dataset, loader.batch_size, sampler=rows, drop_last=False, **options)
+    with seeded(0):
+        if loader.batch_sampler is None:  # The items are batches already.
+            return DataLoader(loader.dataset, None, sampler=list(loader.sampler), **options)
+        return DataLoader(loader.dataset, batch_sampler=list(loader.batch_sampler), **options)

@@ -1,0 +1,158 @@
+"""A module's own training_step as the way to run it on a batch, since that alone knows what a batch holds."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from copy import copy
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+from torch import Tensor, nn
+
+from sgmcmc.batches import mapped, tensors_in
+from sgmcmc.errors import SettingError
+from sgmcmc.flavours import overrides
+from sgmcmc.functional import call_with, moved_to, seeded, standing_in, tapped, uncompiled
+from sgmcmc.model.distributions import unvalidated
+from sgmcmc.posterior.heads import Divisor, Head, read_heads
+from sgmcmc.posterior.listening import until_call
+from sgmcmc.seeds import global_state
+
+METHODS = ("training_step", "validation_step")  # The second serves where the first is random, or takes other batches.
+TRIALS = 8  # Of a step that may augment only some of its batches.
+
+LayerCall = tuple[nn.Module, int]  # A layer, and how many calls of it came before in the step.
+
+
+def has_method(module: Any, name: str) -> bool:
+    return hasattr(module, name) and overrides(module, name, "Module", "LightningModule", "DataHooks")
+
+
+class _IdleTrainer:
+    """What a step sees of its Trainer, if it has one: nothing is being trained or logged."""
+
+    training = testing = sanity_checking = predicting = False
+    validating, logger, loggers = True, None, ()
+
+    def __init__(self, trainer: Any) -> None:
+        self._real = trainer
+
+    def __getattr__(self, name: str) -> Any:
+        if self._real is None and name in ("current_epoch", "global_step", "global_rank"):
+            return 0
+        return getattr(self._real, name)
+
+
+class Step:
+    """Runs in evaluation mode, with logging off. Metrics and lists do hear of it, so `module` should be a twin.
+
+    `sampled` names its sampled parameters.
+    """
+
+    def __init__(self, module: Any, sampled: Collection[str], method: str = METHODS[0], divisor: Divisor = None):
+        self.module, self.sampled, self.method = module, sampled, method
+        self.divisor = divisor if method == METHODS[0] else None  # Only the training loss has the noise level.
+        self._arguments = len(inspect.signature(getattr(module, method)).parameters)
+        self._logged: list[Any] = []
+        self._changes_batches = False
+        trainer = vars(module).get("_trainer")
+        self._data = copy(getattr(trainer, "datamodule", None))
+        self._quiet = {
+            "_trainer": _IdleTrainer(trainer),
+            "log": lambda name, value, *_, **__: self._logged.append(value),
+            "log_dict": lambda values, *_, **__: self._logged.append(values),
+            "all_gather": lambda data, *_, **__: data,  # Only one rank is here.
+            "optimizers": MagicMock,
+            "lr_schedulers": MagicMock,
+        }
+        if self._data is not None:
+            self._data.trainer = self._quiet["_trainer"]
+
+    def transferred(self, batch: Any) -> Any:
+        """As the step gets it: on the module's device, and past its hooks or its datamodule's."""
+        device, batch = next(self.module.parameters()).device, moved_to(self.module, batch, type_only=True)
+        with standing_in(self.module, **self._quiet):
+            for hook in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"):
+                owner = self._data if has_method(self._data, hook) else self.module
+                batch = mapped(Tensor.clone, batch) if has_method(owner, hook) else batch  # It may work in place.
+                batch = getattr(owner, hook)(batch, *[device] * hook.endswith("device"), 0)
+        return batch
+
+    def run(self, batch: Any, exploring: bool = False) -> Tensor | None:
+        """The loss. A step may change its batch in place, which a run that is `exploring` finds out."""
+        batch = mapped(Tensor.clone if exploring or self._changes_batches else _same, batch)
+        tensors = tensors_in(batch) if exploring else []
+        try:
+            with standing_in(self.module, **self._quiet), uncompiled():
+                result = getattr(self.module, self.method)(*(batch, 1, 0)[: self._arguments])
+            if self.method == METHODS[0]:
+                return result.get("loss") if isinstance(result, Mapping) else result
+            # A validation_step may only log its loss.
+            values = [value.sum() for value in tensors_in([result, self._logged]) if value.requires_grad]
+            return torch.stack(values).sum() if values else None
+        finally:
+            self._logged.clear()
+            self._changes_batches |= any(tensor._version for tensor in tensors if not tensor.is_inference())
+
+    def heads(self, batch: Any, labelled: bool = True) -> list[Head]:
+        with torch.inference_mode(False), torch.enable_grad(), unvalidated():
+            own = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
+            weights = {name: tensor.clone() for name, tensor in own.items() if tensor.is_inference()}
+            weights |= {name: weights.get(name, own[name]).detach().requires_grad_() for name in self.sampled}
+            run = lambda: self.run(batch, exploring=True)  # noqa: E731
+            return call_with(self.module, weights, lambda: read_heads(run, self.divisor, labelled))
+
+    def outputs(self, batch: Any) -> list[tuple[nn.Module, Any]]:
+        """Of every layer with parameters, as their calls end. The last is the network's."""
+        found: list[tuple[nn.Module, Any]] = []
+        try:
+            return layer_outputs(self.module, lambda: self.run(batch, exploring=True), found)
+        except Exception:
+            if not self.heads(batch, labelled=False):  # Otherwise only the loss or what follows it has failed.
+                raise
+            return found
+
+    def network_call(self, batch: Any) -> LayerCall:
+        if not (layers := [layer for layer, _ in self.outputs(batch)]):
+            raise SettingError(f"{self.method} calls no layer, so it has no output.")
+        return layers[-1], layers.count(layers[-1]) - 1
+
+    def output(self, batch: Any, call: LayerCall) -> Any:
+        return until_call(lambda: self.run(batch), call[:1], [None] * call[1]).output
+
+    def is_random(self, batch: Any) -> bool:
+        """Even in evaluation mode, as a step is that augments its batch."""
+        found = []
+        for seed in range(TRIALS):
+            with seeded(seed):
+                before = _random_state()
+                found.append(tensors_in([output for _, output in self.outputs(batch)[-1:]]))
+                if _random_state() == before:
+                    return False
+            if len(found[0]) != len(found[-1]) or not all(map(are_close, found[0], found[-1])):
+                return True
+        return False
+
+
+def layer_outputs(module: nn.Module, function: Callable[[], Any], found: list[tuple[nn.Module, Any]]) -> list[Any]:
+    """Fills `found` while the function runs."""
+
+    def tap(layer: nn.Module, output: Any) -> Any:
+        found.append((layer, output))
+        return output
+
+    with tapped([layer for layer in module.modules() if next(layer.parameters(), None) is not None], tap):
+        function()
+    return found
+
+
+def are_close(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first.double(), second.double(), 1e-4, 1e-7, equal_nan=True)
+
+
+def _random_state() -> Any:
+    return mapped(lambda tensor: tensor.numpy().tobytes(), global_state())
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
