@@ -23,7 +23,7 @@ def held_out(trainer: Any, train: Split | None, device: torch.device) -> dict[st
         splits = trainer.datamodule.splits
         batches = {name: part.to(device).chunks() for name, part in splits.items() if name != "train"}
     elif (loader := _first(private.given_validation_loader(trainer))) is not None:
-        limit = trainer.limit_val_batches
+        limit = trainer.limit_val_batches or 1.0  # Resident data switch Lightning's own validation off.
         if isinstance(limit, int) or limit < 1:
             batches["val"] = _First(_in_order(loader), limit if isinstance(limit, int) else int(limit * len(loader)))
         else:

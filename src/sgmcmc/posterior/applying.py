@@ -48,7 +48,7 @@ class Application:
         self.samples = len(draws) * sum(run.manifest["chains"] for run in runs) if draws else 1
         chosen = None if purpose == "outputs" else checked_likelihood(runs[0], module, likelihood)
         batches, loaded = batches_of(data, purpose == "score")
-        self._length, remaining = len(batches) if _has_length(batches) else None, iter(batches)
+        self._length, remaining = _length_of(batches), iter(batches)
         if (first := next(remaining, None)) is None:
             raise SettingError("The data are empty.")
         self._fixed = {run: self._matching.fixed(run) for run in runs}
@@ -114,5 +114,5 @@ class Application:
             yield
 
 
-def _has_length(batches: Any) -> bool:
-    return isinstance(batches, Sized) and isinstance(getattr(batches, "dataset", batches), Sized)
+def _length_of(batches: Any) -> int | None:
+    return len(batches) if isinstance(getattr(batches, "dataset", batches), Sized) else None

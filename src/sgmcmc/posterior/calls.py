@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -47,6 +48,11 @@ class Call:
     def pieces(self, count: int) -> list["Call"]:
         """About so many, if the rows can be parted."""
         return [self]
+
+    def on(self, inputs: Any) -> "Call":
+        other = copy(self)
+        other.inputs = inputs
+        return other
 
     def numbers(self) -> int:
         return sum(tensor.numel() for tensor in tensors_in(self.inputs))

@@ -65,7 +65,7 @@ class Facts:
                 f"The module is trained on a {self.kind} of {len(self.entries)}, and its predictions depend on "
                 f"{'entries' if missing[1:] else 'entry'} {', '.join(missing)}, which these data lack."
             )
-        made = {key: _made_up(*form, known) for key, form in self.targets.items() if key not in known}
+        made = {key: _made_up(form[0], form[1], known) for key, form in self.targets.items() if key not in known}
         if self.kind == "tuple":
             return [(known | made)[key] for key in self.entries], False
         batch = mapped(lambda tensor: tensor, given) if isinstance(given, Mapping) else known
@@ -143,7 +143,7 @@ def _with(batch: Any, key: str, value: Any) -> Any:
 def _form(target: Any, inputs: dict[str, Tensor]) -> list[Any]:
     if not torch.is_tensor(target):
         return [None, []]
-    axes = [(size, [key, axis]) for key, tensor in inputs.items() for axis, size in enumerate(tensor.shape)]
+    axes: list[Any] = [(size, [key, axis]) for key, tensor in inputs.items() for axis, size in enumerate(tensor.shape)]
     shape = []
     for size in target.shape:  # The rows are tied to the inputs' rows, a length to their length, and so on.
         tie = next((each for each in axes if each[0] == size > 1), None)
@@ -155,11 +155,8 @@ def _form(target: Any, inputs: dict[str, Tensor]) -> list[Any]:
 def _made_up(dtype: str | None, shape: list[Any], known: dict[str, Any]) -> Tensor | None:
     if not isinstance(kind := getattr(torch, str(dtype), None), torch.dtype):
         return None
-    sizes = [
-        size if isinstance(size, int) else (*getattr(known.get(size[0]), "shape", ()), *[1] * 9)[size[1]]
-        for size in shape
-    ]
-    return torch.ones(sizes, dtype=kind)
+    sizes = {(key, axis): size for key, value in known.items() for axis, size in enumerate(getattr(value, "shape", ()))}
+    return torch.ones([size if isinstance(size, int) else sizes.get(tuple(size), 1) for size in shape], dtype=kind)
 
 
 def _prepares(step: Step, batch: Any, expected: list[Tensor]) -> bool | None:

@@ -88,9 +88,13 @@ def scored(application: Application) -> dict[str, float]:
     def of_block(block: list[Call]) -> list[Tensors]:
         return [values for call in block for values in call.scored(samples)]
 
+    def check(block: list[Call]) -> None:
+        for call in block:
+            call.check()
+
     application.example(lambda call: call.check())  # Before it is scored.
     for block in application.blocks(_numbers(application.example(lambda call: call.scored(samples)))):
-        application.once(lambda: [call.check() for call in block])  # noqa: B023
+        application.once(partial(check, block))
         targets = [head for call in block for head in call.targets]
         mixtures = [Mixture() for _ in targets]
         for _, results in application.under_samples(block, partial(of_block, block)):

@@ -86,9 +86,7 @@ class Route:
             return self._by_forward(batch)
         batch, labelled = self._whole(batch)
         parts = map(self.step.transferred, self._pieces(batch))
-        return [
-            replace(next(like), inputs=part) if like else self._by_step(self.step, part, labelled) for part in parts
-        ]  # type: ignore[type-var]
+        return [next(like).on(part) if like else self._by_step(self.step, part, labelled) for part in parts]
 
     def _working_step(self, module: nn.Module, first: Any, sampled: Collection[str], by_output: bool) -> Step:
         batch, labelled = self._whole(first)
@@ -98,7 +96,7 @@ class Route:
                 continue
             step = Step(module, sampled, method, self.facts.divisor)
             try:
-                ready = step.transferred(batch)
+                step.prepare(ready := step.transferred(batch))
                 if method != self.facts.method and step.is_random(ready):
                     faults[method] = "draws random numbers even in evaluation mode, as augmentation does"
                 elif by_output or step.heads(ready, labelled):

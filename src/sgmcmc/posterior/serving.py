@@ -107,7 +107,8 @@ class PosteriorModule(LightningModule):
                 except SettingError:
                     if not has_own:
                         raise
-            self._score(*self._tested[dataloader_idx], batch)
+            if scorer := self._tested[dataloader_idx][0]:
+                self._score(scorer, self._tested[dataloader_idx][1], batch)
         return self._own_step("test_step", batch, batch_idx, dataloader_idx) if has_own else None
 
     def on_test_epoch_end(self) -> None:
@@ -196,10 +197,10 @@ class PosteriorModule(LightningModule):
         """`summary` gives what is averaged, under the name of its link."""
         return next((LINKS[link][1](each.mean(0)) for link, each in self._under_samples(summary, rows).items()), None)
 
-    def _score(self, route: Route | None, scores: Scores, batch: Any) -> None:
+    def _score(self, route: Route, scores: Scores, batch: Any) -> None:
         count = len(self.get_buffer("samples_0"))
-        for call in call_with(route.module, self._held("fixed"), partial(route.calls, batch)) if route else []:
-            heads = self._under_samples(partial(call.scored, count), rows_in(batch), route and route.module)
+        for call in call_with(route.module, self._held("fixed"), partial(route.calls, batch)):
+            heads = self._under_samples(partial(call.scored, count), rows_in(batch), route.module)
             for values, targets in zip(heads, call.targets, strict=True):
                 mixture = Mixture()
                 mixture.add(values)

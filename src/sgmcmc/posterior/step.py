@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from copy import copy
 from typing import Any
 from unittest.mock import MagicMock
@@ -93,6 +94,19 @@ class Step:
         finally:
             self._logged.clear()
             self._changes_batches |= any(tensor._version for tensor in tensors if not tensor.is_inference())
+
+    def prepare(self, batch: Any) -> None:
+        """A step may need what the module's own hooks set up before training."""
+        try:
+            self.run(batch, exploring=True)
+        except (AttributeError, TypeError):
+            with suppress(Exception), standing_in(self.module, **self._quiet):
+                self.module.on_train_start()
+                self.module.on_train_epoch_start()
+                self.module.on_train_batch_start(batch, 0)
+            self.module.eval()
+        except Exception:
+            pass  # It shows again when the step is used.
 
     def heads(self, batch: Any, labelled: bool = True) -> list[Head]:
         with torch.inference_mode(False), torch.enable_grad(), unvalidated():

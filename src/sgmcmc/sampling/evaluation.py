@@ -1,7 +1,6 @@
 """Scores of the current sample and of the running average, which is read back from the store."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -102,7 +101,7 @@ class Evaluation:
                 call.check()
                 self._targets += [targets.cpu() for targets in call.targets]
                 self._sizes.append(sum(tensor.numel() for tensor in tensors_in(call.scored(1))))
-                self._known.append(replace(call, inputs=None))  # type: ignore[type-var]
+                self._known.append(call.on(None))
             self._count += 1
 
     def _calls(self) -> Iterator[Call]:
@@ -132,7 +131,8 @@ class Evaluation:
 
     def _add(self, mixtures: list[Mixture], samples: Tensors) -> Tensor:
         """Returns the traced data's NLLs, [sample, datum]."""
-        module, count, trace, place = self._route.module, len(next(iter(samples.values()))), [], 0
+        module, count, place = self._route.module, len(next(iter(samples.values()))), 0
+        trace: list[Tensor] = []
         with evaluating(module), uncompiled(), unvalidated(), seeded(0):
             for call, size in zip(self._calls(), self._sizes, strict=False):
                 rows, most = max(rows_in(call.inputs), (call.numbers() + size) // 32), max(1, RESULTS // max(size, 1))

@@ -93,7 +93,7 @@ def _scored(trial: Trial, rows: Rows, indices: list[int], likelihood: Any, readi
     """The output and the targets that the likelihood will be given."""
     if not (facts := step_facts(reading)) or facts["prepares"] is False:
         features, targets = trial.batch(rows, indices)
-        return OfOutput(trial.module, likelihood, features, place=facts and facts["scored_output"]).taken(), targets
+        return OfOutput(trial.module, likelihood, features, place=Facts(**facts or {}).scored_output).taken(), targets
     batch, sampled = (
         rows.collate(rows.load(indices)),
         [n for n, p in trial.module.named_parameters() if p.requires_grad],
