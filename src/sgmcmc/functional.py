@@ -39,7 +39,7 @@ class _Caller(nn.Module):
 def call_with(module: nn.Module, tensors: Tensors, function: Callable[[], Any]) -> Any:
     """`function()`, while `tensors` stand in for the module's parameters and buffers of those names."""
     renamed = {f"module.{name}": tensor for name, tensor in tensors.items()}
-    return torch.func.functional_call(_Caller(module), renamed, (function,))
+    return torch.func.functional_call(_Caller(module), renamed, (function,)) if renamed else function()
 
 
 def over_samples(module: nn.Module, samples: Tensors, shared: Tensors, function: Callable[[], Any], rows: int) -> Any:
@@ -105,7 +105,7 @@ def standing_in(owner: object, **attributes: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in attributes:
+        for name in attributes.keys() - before.keys():
             del state[name]
         state.update(before)
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,10 +20,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from sgmcmc import SGHMC, BayesianModule, Categorical
+from sgmcmc import SGHMC, BayesianModule, Categorical, Sampler
 from sgmcmc.cli.report import report
 from sgmcmc.errors import SettingError
 from sgmcmc.posterior import applying
+from sgmcmc.posterior.step import Step
 from sgmcmc.sampling import evaluation
 
 pytestmark = pytest.mark.filterwarnings("ignore::sgmcmc.VerdictWarning")
@@ -296,8 +298,58 @@ def test_a_run_that_is_stopped_on_one_sample_says_so(package):
     assert "val_loss, which is of one noisy sample" in summary()["warnings"][0]
 
 
-def test_a_run_made_in_python_has_a_report(package):
-    sampled(styles.UNet, package)
-    report(["run", "--out", "report.html"])
+def test_batches_that_are_made_beforehand(package):
+    batches, val = list(loader_of(styles.Squares, 40)), loader_of(styles.Squares, 23)
+    module = module_of(styles.Squares, package)
+    posterior = fit(module, DataLoader(batches, None), SGHMC(0.002), steps=24, val=val, num_data=40, package=package)
+    assert summary()["metrics"]["val/nll"] == pytest.approx(by_hand(posterior, module, val)[0], rel=1e-4)
+    assert posterior.predict(module, batches[0][0]).aleatoric.mean().item() == pytest.approx(0.3)
+
+
+def test_a_step_that_hands_over_its_state_by_an_attribute(package):
+    class Stateful(styles.Squares):
+        def on_train_start(self):
+            self.losses = []
+
+        def forward(self, x):
+            return self.net(x) + self.offset
+
+        def training_step(self, batch, batch_idx):
+            self.offset = batch[0].mean()
+            self.losses.append(batch_idx)
+            return super().training_step(batch, batch_idx)
+
+    posterior, val = sampled(Stateful, package)
+    module = module_of(Stateful, package)
+    each = under_each(posterior, module, lambda m: torch.cat([m.net(x) + x.mean() for x, _ in val]))
+    torch.testing.assert_close(centre(posterior.predict(module, val)), torch.stack(each).mean(0))
+
+
+def test_memory_holds_a_block_of_the_data_and_progress_is_shown(monkeypatch, capsys):
+    posterior, _ = sampled(styles.Keywords, pytorch_lightning)
+    monkeypatch.setattr(applying, "BLOCK", 400)
+    monkeypatch.setattr(applying, "QUIET_SECONDS", 0)
+    alive, counts, heads = weakref.WeakValueDictionary(), [], Step.heads
+
+    def counted_heads(step, batch, labelled=True):
+        alive[len(counts)] = batch["features"]
+        counts.append(len(alive))
+        return heads(step, batch, labelled)
+
+    monkeypatch.setattr(Step, "heads", counted_heads)
+    posterior.score(module_of(styles.Keywords, pytorch_lightning), loader_of(styles.Keywords, 600))
+    assert len(counts) > 60 and max(counts) < 12 and "Predicting:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("style", [styles.UNet, styles.PackedTagger, styles.GraphNetwork])
+def test_one_callback_gives_four_chains_a_verdict_predictions_and_a_report(style, package):
+    module, val, sampler = module_of(style, package), loader_of(style, 23), Sampler(chains=4, samples=10, verbose=False)
+    package.Trainer(max_steps=60, callbacks=[sampler], **QUIET).fit(module, loader_of(style, 40, shuffle=True), val)
+    posterior, nll = sampler.posterior, sampler.summary["metrics"]["val/nll"]
+    assert (
+        posterior.num_chains == 4 and "R-hat" in said(posterior) and len(centre(posterior.predict(module, val))) == 23
+    )
+    assert nll == pytest.approx(by_hand(posterior, module, val)[0], rel=1e-4)
+    report([str(sampler.directory), "--out", "report.html"])
     page = Path("report.html").read_text(encoding="utf-8")
-    assert f"{summary()['metrics']['val/nll']:.3g}" in page and "R-hat" in page
+    assert f"its NLL is {nll:.2g}"[:-1] in page and "Chains should be level" in page and "chain 4" in page

@@ -214,6 +214,7 @@ class Sampler(Callback):
             norm.training = False  # The module's hooks may have called train().
         if (note := self._source.before_batch(batch, batch_idx)) and self._monitor:
             self._monitor.display.console.print(note)
+            self._monitor.learn(step_facts(self._source.reading))
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         self._source.before_backward(loss)

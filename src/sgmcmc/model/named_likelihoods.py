@@ -84,6 +84,10 @@ class _Classes(distributions.Categorical):
         self._num_events = logits.shape[-1]
         Distribution.__init__(self, logits.shape[:-1], validate_args=False)
 
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.exp()
+
     def log_prob(self, value: Tensor) -> Tensor:
         rows = self.logits.reshape(-1, self._num_events)
         return -functional.nll_loss(rows, value.long().flatten(), reduction="none").view(value.shape)

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from sgmcmc.batches import rows_in
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import Tensors, call_with, evaluating, over_samples, uncompiled
+from sgmcmc.functional import TURNS, Tensors, call_with, eval_mode, evaluating, over_samples, seeded, uncompiled
 from sgmcmc.model.distributions import unvalidated
 from sgmcmc.model.likelihoods import LikelihoodLike
 from sgmcmc.posterior.calls import Call
@@ -95,22 +95,21 @@ class Application:
             for group in map(self._matching.own, run.states(self._draws)):
                 for parts in zip(*(tensor[: self.samples].split(most) for tensor in group.values()), strict=True):
                     samples: Tensors = dict(zip(group, parts, strict=True))
-                    with self._running():
-                        # Predictive draws repeat, and differ from group to group.
-                        torch.manual_seed(self._seeds[next(self._groups)])
+                    # Predictive draws repeat, and differ from group to group.
+                    with self._running(self._seeds[next(self._groups)]):
                         results = over_samples(self._route.module, samples, self._fixed[run], function, rows)
                     self._bar.update(self._share * len(parts[0]) / self.samples)
                     yield run, results
 
     def _calls(self, batch: Any) -> list[Call]:
         if self._route.step is None:
-            with torch.no_grad():
-                return self._route.calls(batch)
-        return self.once(lambda: self._route.calls(batch))
+            return self._route.calls(batch)
+        with self._running():
+            return call_with(self._route.module, self._fixed[self._runs[0]], lambda: self._route.calls(batch))
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
-        with evaluating(self._route.module), uncompiled(), unvalidated():
+    def _running(self, seed: int = 0) -> Iterator[None]:
+        with TURNS, eval_mode(self._route.module), torch.no_grad(), seeded(seed), uncompiled(), unvalidated():
             yield
 
 

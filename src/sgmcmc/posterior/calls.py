@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from sgmcmc.batches import called, rows_in, tensors_in
+from sgmcmc.flavours import is_a, overrides
 from sgmcmc.functional import Tensors
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.distributions import drawn
 from sgmcmc.model.likelihoods import Likelihood
-from sgmcmc.posterior.heads import Head, distributions_of
+from sgmcmc.posterior.heads import OVER_CLASSES, Head, distributions_of
 from sgmcmc.posterior.listening import LOG_PROB
 from sgmcmc.posterior.metrics import point_scores, score_output
 from sgmcmc.posterior.step import Step
@@ -32,6 +33,14 @@ class Call:
         raise NotImplementedError
 
     def distributions(self) -> list[Distribution]:
+        raise NotImplementedError
+
+    @property
+    def joinable(self) -> Likelihood | None:
+        """One that makes `distributions` from `taken`, row by row, and so can take many calls' rows at once."""
+        return None
+
+    def taken(self) -> Any:
         raise NotImplementedError
 
     def scored(self, samples: int) -> list[Tensors]:
@@ -72,6 +81,11 @@ class OfOutput(Call):
     @property
     def targets(self) -> list[Tensor]:
         return [self.given]
+
+    @property
+    def joinable(self) -> Likelihood | None:
+        overridden = isinstance(self.module, BayesianModule) and overrides(self.module, "predictive", "BayesianModule")
+        return self.likelihood if is_a(self.likelihood, "_Named") and not overridden else None
 
     def output(self) -> Any:
         if self.network:
@@ -116,6 +130,17 @@ class OfHeads(Call):
     @property
     def targets(self) -> list[Tensor]:
         return [_counted(head, head.targets) for head in self.heads]
+
+    @property
+    def joinable(self) -> Likelihood | None:
+        return OVER_CLASSES if not self.heads[1:] and self.heads[0].shortcut and self.heads[0].is_of_classes else None
+
+    def taken(self) -> Any:
+        return self.heads[0].shortcut()  # type: ignore[misc]
+
+    def on(self, inputs: Any) -> Call:
+        """Without the shortcuts, which hold on to the old inputs."""
+        return replace(self, inputs=inputs, heads=[replace(head, shortcut=None) for head in self.heads])
 
     def distributions(self) -> list[Distribution]:
         if self.heads[0].varies:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -92,7 +92,7 @@ def find_facts(step: Step, batch: Any, rows: int) -> Facts:
         torch.is_tensor(value) and value.shape[:1] == (rows,) and rows not in value.shape[1:]
         for value in entries.values()
     )
-    outputs, heads = step.outputs(ready), step.heads(ready)
+    outputs, heads = step.outputs(ready), [replace(head, shortcut=None) for head in step.heads(ready)]
     if not outputs:
         return facts
     facts.prepares = _prepares(step, batch, tensors_in(outputs[-1][1]))
@@ -122,7 +122,7 @@ def find_facts(step: Step, batch: Any, rows: int) -> Facts:
             found = [predictions(_with(batch, key, other)) for other in others]
             unused += [key] * all(len(each) == len(expected) and all(map(are_close, each, expected)) for each in found)
     inputs = {key: value for key, value in entries.items() if key not in unused and torch.is_tensor(value)}
-    facts.targets = {key: _form(entries[key], inputs) for key in unused}
+    facts.targets = {key: _form(entries[key], inputs) for key in unused if len(unused) < len(entries)}
     return facts
 
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.nn import functional as F
 
 from sgmcmc.model.named_likelihoods import Categorical
 from sgmcmc.posterior.listening import LOG_PROB, Enough, Heard, Listener, Site
+from sgmcmc.posterior.shortcuts import Shortcuts
 
 _CLASSES = {F.cross_entropy, F.nll_loss}
 _LOG_SOFTMAX = {F.log_softmax, torch.log_softmax, Tensor.log_softmax}
@@ -28,7 +30,7 @@ _ELEMENTWISE: dict[Any, Callable[..., Distribution]] = {
     F.gaussian_nll_loss: lambda mean, heard: distributions.Normal(mean, _variance(heard).reshape(mean.shape).sqrt()),
 }
 _WATCHED = {*_CLASSES, *_LOG_SOFTMAX, *_DIFFERENCES, *_ELEMENTWISE}
-_OVER_CLASSES = Categorical(dim=-1)
+OVER_CLASSES = Categorical(dim=-1)
 
 Divisor = int | str | None  # A squared error's mean is over its first so many axes, or over its counted "terms".
 
@@ -46,24 +48,48 @@ class Head:
     found: Distribution | None = None  # Under the weights of the reading.
     varies: bool = False  # Whether σ depends on the weights, so that each sample needs a reading of its own.
     families: Collection[type] = ()  # The distributions whose log_prob the step calls.
+    shortcut: Callable[[], Tensor] | None = None  # Gives what `prediction` would, with no need of the step.
 
-    def distribution(self, heard: Heard) -> Distribution:
-        name, prediction = self.site[0], heard.arguments[self.side]
-        if name == LOG_PROB:
+    @property
+    def is_of_classes(self) -> bool:
+        return self.site[0] in _CLASSES or self.site[0] in _LOG_SOFTMAX
+
+    def prediction(self, heard: Heard) -> Any:
+        """In the terms' shape, with any classes last."""
+        prediction = heard.arguments[self.side]
+        if self.site[0] == LOG_PROB:
             return prediction if prediction.batch_shape == self.shape else prediction.expand(self.shape)
-        if name in _CLASSES or name in _LOG_SOFTMAX:
-            logits = prediction.movedim(_class_axis(heard), -1)
-            return _OVER_CLASSES.distribution(logits.reshape(*self.shape, logits.shape[-1]))
-        prediction = prediction.reshape(self.shape).to(torch.promote_types(prediction.dtype, torch.float32))
-        return (
-            _ELEMENTWISE[name](prediction, heard)
-            if self.sigma is None
-            else distributions.Normal(prediction, self.sigma)
-        )
+        return _shaped(prediction, self.shape, _class_axis(heard) if self.is_of_classes else None)
+
+    def distribution(self, prediction: Any, heard: Heard | None = None) -> Distribution:
+        if self.site[0] == LOG_PROB:
+            return prediction
+        if self.is_of_classes:
+            return OVER_CLASSES.distribution(prediction)
+        prediction = prediction.to(torch.promote_types(prediction.dtype, torch.float32))
+        if self.sigma is None:
+            return _ELEMENTWISE[self.site[0]](prediction, heard)
+        return distributions.Normal(prediction, self.sigma)
+
+    def find_shortcut(self, heard: Heard, shortcuts: Shortcuts) -> None:
+        if self.varies or self.site[0] in (LOG_PROB, F.poisson_nll_loss, F.gaussian_nll_loss):
+            return
+        self.shortcut = shortcuts.to(self.prediction(heard))
+        if not self.shortcut and (given := shortcuts.to(heard.arguments[self.side])):
+            axis = _class_axis(heard) if self.is_of_classes else None
+            self.shortcut = partial(lambda shape: _shaped(given(), shape, axis), self.shape)
+
+
+def _shaped(prediction: Tensor, shape: torch.Size, class_axis: int | None) -> Tensor:
+    if class_axis is None:
+        return prediction.reshape(shape)
+    return prediction.movedim(class_axis, -1).reshape(*shape, prediction.shape[class_axis])
 
 
 def distributions_of(step: Callable[[], Any], heads: list[Head]) -> list[Distribution]:
     """Under the present weights. The step is ended at its last head."""
+    if not heads[1:] and heads[0].shortcut:
+        return [heads[0].distribution(heads[0].shortcut())]
     wanted: dict[Site, Heard | None] = dict.fromkeys(head.site for head in heads)
 
     def hear(heard: Heard) -> Any:
@@ -78,10 +104,17 @@ def distributions_of(step: Callable[[], Any], heads: list[Head]) -> list[Distrib
         step()
     if not all(wanted.values()):
         raise RuntimeError("The step computes its loss in another way under other weights.")
-    return [head.distribution(wanted[head.site]) for head in heads]  # type: ignore[arg-type]
+    calls: Any = wanted
+    return [head.distribution(head.prediction(calls[head.site]), calls[head.site]) for head in heads]
 
 
-def read_heads(step: Callable[[], Tensor | None], divisor: Divisor, labelled: bool = True) -> list[Head]:
+def read_heads(
+    step: Callable[[], Tensor | None],
+    shortcuts: Shortcuts,
+    divisor: Divisor,
+    labelled: bool,
+    families: Collection[type] | None,
+) -> list[Head]:
     """`step` returns the loss, with a gradient for the sampled weights. Without `labelled`, its targets are made up."""
     calls: list[Heard] = []
     cuts: list[Tensor] = []
@@ -100,7 +133,7 @@ def read_heads(step: Callable[[], Tensor | None], divisor: Divisor, labelled: bo
     unsaved = torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach() if calls else None, lambda t: t)
     listener = Listener(_WATCHED, hear)
     try:
-        with unsaved, listener.with_distributions():
+        with unsaved, shortcuts.watching(), listener.with_distributions(families):
             loss = step()
     except Exception:
         # What follows the loss may need a Trainer, or real targets. A loss that torch reduces has shown all it has.
@@ -118,7 +151,11 @@ def read_heads(step: Callable[[], Tensor | None], divisor: Divisor, labelled: bo
         varies = any(head and head.sigma is not None for _, head in heads) and _depends_on_others(loss, own)
         heads = [(heard, head and replace(head, varies=varies)) for heard, head in heads]
     with torch.no_grad():
-        return [replace(h, found=h.distribution(heard), families=listener.families) for heard, h in heads if h]
+        for heard, head in heads:
+            if head:
+                head.found, head.families = head.distribution(head.prediction(heard), heard), listener.families
+                head.find_shortcut(heard, shortcuts)
+    return [head for _, head in heads if head]
 
 
 def _compares_with_data(heard: Heard) -> bool:

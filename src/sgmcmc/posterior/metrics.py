@@ -32,7 +32,8 @@ class Mixture:
                 total = (-value.cpu().double()).logsumexp(0)
                 self.sums[name] = total.logaddexp(self.sums[name]) if self.count else total
             else:
-                self.sums[name] = value.cpu().sum(0, dtype=torch.float64) + self.sums.get(name, 0)
+                total = (value[0] if len(value) == 1 else value.sum(0)).cpu()
+                self.sums[name] = self.sums[name].add_(total) if self.count else total.to(torch.float64, copy=True)
         self.count += len(value)
 
     def __getitem__(self, name: str) -> Tensor:

@@ -86,11 +86,14 @@ class ClassAverage(Average):
         return {"probabilities": probabilities}
 
     def add(self, values: Tensors) -> None:
-        super().add(values | {"entropy": _entropy(values["probabilities"])})
+        super().add(values | {"entropy": _entropy_terms(values["probabilities"])})
 
     def result(self, verdict: str) -> ClassPrediction:
-        probabilities, aleatoric = self._mixture["probabilities"], self._mixture["entropy"]
-        total, shown = _entropy(probabilities), probabilities[..., 1] if self._of_labels else probabilities
+        probabilities, aleatoric = self._mixture["probabilities"], -self._mixture["entropy"].sum(-1)
+        total, shown = (
+            -_entropy_terms(probabilities).sum(-1),
+            probabilities[..., 1] if self._of_labels else probabilities,
+        )
         return ClassPrediction(shown, total, aleatoric, (total - aleatoric).clamp_min(0), verdict)
 
 
@@ -194,5 +197,6 @@ def along_rows(parts: list[Any]) -> Any:
     return type(parts[0])(**tree_map(lambda *same: joined(same) if torch.is_tensor(same[0]) else same[0], *leaves))
 
 
-def _entropy(probabilities: Tensor) -> Tensor:
-    return -(probabilities * probabilities.clamp_min(1e-30).log()).sum(-1)
+def _entropy_terms(probabilities: Tensor) -> Tensor:
+    """p · log p. The sum over a few classes is slow, and is left to the end."""
+    return probabilities.clamp_min(1e-30).log_().mul_(probabilities)

@@ -13,6 +13,7 @@ from sgmcmc.batches import joined, mapped, refilled, tensors_in
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import Tensors
 from sgmcmc.model.distributions import drawn
+from sgmcmc.model.likelihoods import Likelihood
 from sgmcmc.posterior.applying import Application
 from sgmcmc.posterior.calls import Call
 from sgmcmc.posterior.metrics import Mixture, Scores
@@ -67,15 +68,19 @@ def predicted(application: Application, levels: Sequence[float], verdict: str) -
     def new_averages() -> list[Average]:
         return [average_for(example, levels, application.samples) for example in examples]
 
-    def summarised(block: list[Call], averages: list[Average]) -> list[Tensors]:
+    def summarised(block: list[Call], averages: list[Average], likelihood: Likelihood | None) -> list[Tensors]:
+        if likelihood:
+            return [averages[0].summarise(likelihood.distribution(joined([call.taken() for call in block])))]
         heads = _alike([call.distributions() for call in block], len(averages))
         parts = [list(map(average.summarise, same)) for average, same in zip(averages, heads, strict=True)]
         return [{name: joined([part[name] for part in same]) for name in same[0]} for same in parts]
 
+    has_rows = application.example(lambda call: bool(call.joinable) and call.taken().shape[:1] > (1,))
     sizes = [max(tensor.numel() for tensor in tensors_in(vars(example)) or [torch.ones(1)]) for example in examples]
     for block in application.blocks(sum(sizes), max(average.held for average in new_averages())):
         averages = new_averages()
-        for _, results in application.under_samples(block, partial(summarised, block, averages)):
+        likelihood = block[0].joinable if has_rows and all(call.joinable for call in block) else None
+        for _, results in application.under_samples(block, partial(summarised, block, averages, likelihood)):
             for average, values in zip(averages, results, strict=True):
                 average.add(values)
         blocks.append([average.result(verdict) for average in averages])

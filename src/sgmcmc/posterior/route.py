@@ -74,6 +74,7 @@ class Route:
             try:
                 self.step = self._working_step(twin(module).eval(), first, sampled, by_output)
                 self.module = self.step.module
+                self.step.silence()
             except SettingError:
                 if not by_forward or (facts.kind and not bare and facts.prepares is not False):
                     raise

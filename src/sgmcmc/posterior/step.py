@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -17,9 +18,11 @@ from sgmcmc.functional import call_with, moved_to, seeded, standing_in, tapped, 
 from sgmcmc.model.distributions import unvalidated
 from sgmcmc.posterior.heads import Divisor, Head, read_heads
 from sgmcmc.posterior.listening import until_call
+from sgmcmc.posterior.shortcuts import Shortcuts, whole_networks
 from sgmcmc.seeds import global_state
 
 METHODS = ("training_step", "validation_step")  # The second serves where the first is random, or takes other batches.
+HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 TRIALS = 8  # Of a step that may augment only some of its batches.
 
 LayerCall = tuple[nn.Module, int]  # A layer, and how many calls of it came before in the step.
@@ -55,13 +58,14 @@ class Step:
         self.divisor = divisor if method == METHODS[0] else None  # Only the training loss has the noise level.
         self._arguments = len(inspect.signature(getattr(module, method)).parameters)
         self._logged: list[Any] = []
-        self._changes_batches = False
+        self._families: Collection[type] | None = None  # Listening to all distributions is slow, and is done once.
+        self._changes_batches, self._networks = False, whole_networks(module)
         trainer = vars(module).get("_trainer")
         self._data = copy(getattr(trainer, "datamodule", None))
         self._quiet = {
             "_trainer": _IdleTrainer(trainer),
-            "log": lambda name, value, *_, **__: self._logged.append(value),
-            "log_dict": lambda values, *_, **__: self._logged.append(values),
+            "log": lambda name, value, *_, **__: self._log(value),
+            "log_dict": lambda values, *_, **__: self._log(values),
             "all_gather": lambda data, *_, **__: data,  # Only one rank is here.
             "optimizers": MagicMock,
             "lr_schedulers": MagicMock,
@@ -69,11 +73,18 @@ class Step:
         if self._data is not None:
             self._data.trainer = self._quiet["_trainer"]
 
+    def silence(self) -> None:
+        """For good, since a shortcut calls the network outside `run`."""
+        vars(self.module).update(self._quiet)
+
+    def _log(self, value: Any) -> None:
+        self._logged += [value] * torch.is_grad_enabled()
+
     def transferred(self, batch: Any) -> Any:
         """As the step gets it: on the module's device, and past its hooks or its datamodule's."""
         device, batch = next(self.module.parameters()).device, moved_to(self.module, batch, type_only=True)
         with standing_in(self.module, **self._quiet):
-            for hook in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"):
+            for hook in HOOKS:
                 owner = self._data if has_method(self._data, hook) else self.module
                 batch = mapped(Tensor.clone, batch) if has_method(owner, hook) else batch  # It may work in place.
                 batch = getattr(owner, hook)(batch, *[device] * hook.endswith("device"), 0)
@@ -113,8 +124,12 @@ class Step:
             own = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
             weights = {name: tensor.clone() for name, tensor in own.items() if tensor.is_inference()}
             weights |= {name: weights.get(name, own[name]).detach().requires_grad_() for name in self.sampled}
-            run = lambda: self.run(batch, exploring=True)  # noqa: E731
-            return call_with(self.module, weights, lambda: read_heads(run, self.divisor, labelled))
+            run, shortcuts = partial(self.run, batch, True), Shortcuts(self._networks)
+            with standing_in(self.module, **self._quiet):  # Or a shortcut would take these for the step's own changes.
+                read = partial(read_heads, run, shortcuts, self.divisor, labelled, self._families)
+                heads = call_with(self.module, weights, read)
+        self._families = heads[0].families if heads else self._families
+        return heads
 
     def outputs(self, batch: Any) -> list[tuple[nn.Module, Any]]:
         """Of every layer with parameters, as their calls end. The last is the network's."""

@@ -59,6 +59,25 @@ def parameters(run: StoredRun) -> Picture:
     return Picture("Traces, marginals and pairs", caption, panels, legend)
 
 
+def held_out(runs: dict[str, StoredRun], colours: dict[str, str]) -> Iterator[Picture]:
+    """What a network's verdict rests on."""
+    caption = (
+        "The mean NLL of the validation data that are traced, under each draw. Chains should be level, and overlap."
+    )
+    picture = Picture("Traces", caption)
+    for name, run in runs.items():
+        if (
+            (trace := run.posterior.runs[0].held_out()) is not None
+            and trace.shape[1] > 1
+            and run.summary["diagnostics"]
+        ):
+            picture.panels.append(panel := Panel("draw", "NLL" if run.summary["metrics"] else "loss", name, (3.4, 1.8)))
+            for chain, values in enumerate(trace[:MOST_CHAINS].mean(2).double().numpy()):
+                panel.axes.plot(values, lw=0.8, color=colour(chain))
+                picture.legend[f"chain {chain + 1}"] = (colour(chain), "line")
+    yield from [picture] * bool(picture.panels)
+
+
 def step_sizes(runs: dict[str, StoredRun], colours: dict[str, str]) -> Iterator[Picture]:
     panel, peaks = Panel("step", "step size (lr)"), []
     for name, run in runs.items():
@@ -100,3 +119,6 @@ def temperatures(runs: dict[str, StoredRun], colours: dict[str, str]) -> Iterato
     if picture.panels:
         picture.legend["the target"] = (GREY, "dashes")
         yield picture
+
+
+OF_RUNS = [held_out, temperatures, step_sizes]

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import zlib
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -18,6 +19,7 @@ SCORE = "validation NLL"
 COLUMNS = {
     SCORE: ("metrics", "val/nll"),
     **{title: ("metrics", f"test/{name}") for name, title in METRIC_NAMES.items()},
+    **{f"validation {title}": ("metrics", f"val/{name}") for name, title in METRIC_NAMES.items() if name != "nll"},
     "R-hat": ("diagnostics", "r_hat"),
     "effective samples": ("diagnostics", "ess"),
     "gradients": (None, "gradients"),
@@ -97,7 +99,11 @@ class Comparison:
                 row.name = " ".join([method, *words, *[f"on {data}"] * bool(data and data_sets[1:])])
                 row.swept, row.starred, row.beaten = len(rivals) > 1, row is winner, winner not in (None, row)
         self.rows.sort(key=lambda row: ([*data_sets, ""].index(row.data), not row.ranked, row.score))
-        self.columns = [column for column in COLUMNS if any(row.estimate(column) for row in self.rows)]
+        known = [column for column in COLUMNS if any(row.estimate(column) for row in self.rows)]
+        # A run made in Python has no test data, and shows its validation scores in their place.
+        self.columns = [
+            c for c in known if c == SCORE or c == (plain := c.removeprefix("validation ")) or plain not in known
+        ]
 
     def _add(self, run: StoredRun, new: Row) -> None:
         row = next(
@@ -138,7 +144,8 @@ def _data_names(runs: list[StoredRun]) -> dict[StoredRun, str]:
     started = [run for run in runs if run.target]
     targets = {run.target.get("data"): own for run in started if (own := run.schema.get("targets_checksum"))}
     checksums = {run: targets.get(run.target.get("data"), run.target.get("data")) for run in started}
-    keys = {run: checksums[run] or repr([run.data_settings, run.target.get("density")]) for run in started}
+    marks = {run: [run.data_settings or run.target.get("num_data"), run.target.get("density")] for run in started}
+    keys = {run: checksums[run] or f"{zlib.crc32(repr(marks[run]).encode()):08x}" for run in started}
     kinds: dict[str, dict[str, StoredRun]] = {}
     names: dict[str, str] = {}
     for run, key in keys.items():

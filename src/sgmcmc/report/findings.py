@@ -26,7 +26,8 @@ def fitted(rows: list[Row]) -> str:
     schema, size = run.schema, run.target.get("num_data") or 0
     likelihoods = listed(dict.fromkeys(_kind(each.target.get("likelihood")) for each in runs))
     priors = listed(dict.fromkeys(_prior(each) for each in runs))
-    what = f"{counted(size, 'training row')} of {run.file_name or rows[0].data}"
+    unit = "training target" if run.manifest.get("step") else "training row"  # N may count tokens or pixels.
+    what = f"{counted(size, unit)} of {run.file_name or rows[0].data}"
     if "target" in schema:
         widths = " or ".join(map(str, sorted({len(each.schema.get("features", "")) for each in runs})))
         what += f", to predict {schema['target']} from {widths} feature{'s' * (widths != '1')}"
@@ -86,8 +87,10 @@ def _margins(runs: list[StoredRun]) -> str:
 
 
 def _test_scores(row: Row) -> str:
-    scores = [f"{name} is {row.cell(name)}" for name in ("accuracy", "RMSE", "NLL") if row.estimate(name)]
-    return f"On the test data its {' and its '.join(scores)}." if scores else ""
+    data, prefix = ("test", "") if row.estimate("NLL") else ("validation", "validation ")
+    names = [name for name in ("accuracy", "RMSE", "NLL") if row.estimate(prefix + name)]
+    scores = [f"{name} is {row.cell(prefix + name)}" for name in names]
+    return f"On the {data} data its {' and its '.join(scores)}." if scores else ""
 
 
 def _prior(run: StoredRun) -> str:

@@ -53,7 +53,7 @@ class Section:
                 if "test/nll" in run.summary["metrics"] and run.config:
                     models[name] = prediction_pictures.Predictor(run, colours[name])
         self.estimates.sort(key=lambda each: (each.run.verdict != PASSED, not each.traces))  # The first is unfolded.
-        for of_chains in [chain_pictures.temperatures, chain_pictures.step_sizes] if readable else []:
+        for of_chains in chain_pictures.OF_RUNS if readable else []:
             with self._or_say_why():
                 self.pictures += of_chains(readable, colours)
         for of_predictions in prediction_pictures.PICTURES if models else []:

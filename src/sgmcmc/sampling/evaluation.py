@@ -1,6 +1,7 @@
 """Scores of the current sample and of the running average, which is read back from the store."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -80,7 +81,7 @@ class Evaluation:
         self.trace = [torch.cat(self.trace)] if self.trace else []
         return {
             "draws": self.draws,
-            "mixtures": list(map(vars, self.mixtures)),
+            "mixtures": list(map(asdict, self.mixtures)),
             "trace": self.trace,
             "sizes": self._sizes,
         }

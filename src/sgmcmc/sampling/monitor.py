@@ -43,26 +43,18 @@ class Monitor:
     ) -> None:
         self.run, self.store, self.loggers, self.display = run, store, loggers, display
         self.directory: Path = store.directory
-        self.evaluations: dict[str, Evaluation] = {}
-        for name, batches in held_out.items():
-            try:
-                self.evaluations[name] = Evaluation(run.weights, run.likelihood, batches, Facts.of(store))
-            except Exception as error:
-                if run.likelihood:
-                    raise
-                # Nobody asked for scores, so the run goes on without them.
-                run.workload.notes.append(f"The validation data are not used. {error}")
-                break
-        if (validation := self.evaluations.get("val")) and not validation.has_scores:
-            self.evaluations = {} if run.identifiable else {"val": validation}
-            run.workload.notes.append(
-                "The average has no scores, since the loss shows no likelihood: pass likelihood=."
-            )
-        self._test = self.evaluations.pop("test", None)
+        self._held_out = held_out
+        run.workload.notes.extend(self._read_held_out())
         self.seconds = {"total": 0.0, "sampling": 0.0, "compiling": 0.0}
         self._tuning, self._compiling = run.automatic, bool(run.recorded)
         self._judged: tuple[int, dict[str, Any]] = (-1, {})
         self._lap = self._shown = started
+
+    def learn(self, facts: dict[str, Any] | None) -> None:
+        """Of the module's step, where they come only with the first batch."""
+        if facts and "step" not in self.store.manifest:
+            self.store.update_manifest(step=facts)
+            self._read_held_out()
 
     def after_steps(self, readings: dict[str, float] | None, validate: bool) -> dict[str, float]:
         """Log what is due, and return it."""
@@ -157,6 +149,23 @@ class Monitor:
         self.seconds |= state["seconds"]
         for name in self.evaluations.keys() & state["evaluations"].keys():
             self.evaluations[name].load_state_dict(state["evaluations"][name])
+
+    def _read_held_out(self) -> list[str]:
+        """Returns notes for the plan."""
+        run, facts, notes = self.run, Facts.of(self.store), []
+        try:
+            found = {
+                name: Evaluation(run.weights, run.likelihood, data, facts) for name, data in self._held_out.items()
+            }
+        except Exception as error:
+            if run.likelihood:
+                raise
+            found, notes = {}, [f"The validation data are not used. {error}"]  # Nobody asked for scores.
+        if "val" in found and not found["val"].has_scores:
+            found = {} if run.identifiable else {"val": found["val"]}
+            notes = ["The average has no scores, since the loss shows no likelihood: pass likelihood=."]
+        self._test, self.evaluations = found.pop("test", None), found
+        return notes
 
     def _findings(self, warnings: list[str]) -> dict[str, Any]:
         if warnings or self._judged[0] != self.run.chain.step:

@@ -23,7 +23,7 @@ from sgmcmc.posterior.calls import OfOutput
 from sgmcmc.posterior.facts import Facts, find_facts
 from sgmcmc.posterior.heads import Divisor, Head
 from sgmcmc.posterior.route import Route
-from sgmcmc.posterior.step import METHODS, Step, has_method
+from sgmcmc.posterior.step import HOOKS, METHODS, Step, has_method
 
 FEW_ROWS = 7  # Unlike the size of most other axes.
 
@@ -33,15 +33,19 @@ def step_facts(reading: Reading | None) -> dict[str, Any] | None:
     if reading is None:
         return None
     rows, module = reading.rows, twin(reading.trial.module).eval()
+    owners = [module, reading.trial.trainer.datamodule]
+    if rows.transferred and any(has_method(owner, hook) for owner in owners for hook in HOOKS):
+        return None  # What the batch was before these hooks is not known.
+    few = rows.batch_size if rows.transferred else min(rows.batch_size, FEW_ROWS)
     # Noise, so that a layer that starts at zero hides no input.
     with evaluating(module), seeded(0):
         sampled = {name: p + 0.01 * torch.randn_like(p) for name, p in module.named_parameters() if p.requires_grad}
     methods = [method for method in METHODS if has_method(module, method)]
-    for method, count in product(methods, dict.fromkeys([min(rows.batch_size, FEW_ROWS), rows.batch_size])):
+    for method, count in product(methods, dict.fromkeys([few, rows.batch_size])):
         with suppress(Exception), evaluating(module), unvalidated(), seeded(0):
             indices, step = rows.indices[:count], Step(module, list(sampled), method, "terms")
             batch = rows.collate(rows.load(indices))
-            if not (rows.transferred or step.is_random(step.transferred(batch))):
+            if not step.is_random(step.transferred(batch)):
                 step.divisor = step.divisor and _divisor(reading, indices, step.heads(step.transferred(batch)))
                 return asdict(call_with(module, sampled, partial(find_facts, step, batch, len(indices))))
     return None
