@@ -22,6 +22,7 @@ import pytorch_lightning as pl
 import torch
 import torch._dynamo
 from PIL import Image
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import sgmcmc.cli.running
@@ -83,15 +84,15 @@ def reporting(runs):
 
 
 class OwnModule(pl.LightningModule):
-    def __init__(self):
+    def __init__(self, layer=None):
         super().__init__()
-        self.layer = torch.nn.Linear(100, 10)
+        self.layer = layer or nn.Linear(100, 10)
 
     def training_step(self, batch, batch_idx):
-        return torch.nn.functional.cross_entropy(self.layer(batch[0]), batch[1])
+        return nn.functional.cross_entropy(self.layer(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters())
+        return torch.optim.Adam(self.parameters())
 
 
 def attached(kernel, steps):
@@ -183,6 +184,44 @@ def against_bare_passes(samples=200):
     print(f"predict: {ours:.2f} s, bare passes: {passes:.2f} s, {np.median([a / b for a, b in rounds]):.2f}×")
 
 
+class Clock(pl.Callback):
+    """CPU seconds for each step, after the first tenth of them."""
+
+    def on_train_batch_end(self, trainer, *arguments):
+        if trainer.global_step == trainer.max_steps // 10:
+            self.started = time.process_time()
+        elif trainer.global_step == trainer.max_steps - 1:  # The last one writes a checkpoint.
+            self.step = (time.process_time() - self.started) / (trainer.global_step - trainer.max_steps // 10)
+
+
+def against_adam(rounds=5):
+    """A step of an own module under Sampler(SGHMC) and under Adam, and four chains against one; in turns."""
+
+    def convolutions():
+        layers = [nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.MaxPool2d(2)]
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 36, 10))
+
+    models = {
+        "linear": (lambda: nn.Linear(100, 10), [100], 32, 800),
+        "784-100-10": (lambda: nn.Sequential(nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 10)), [784], 128, 400),
+        "convolutions": (convolutions, [3, 32, 32], 16, 300),
+    }
+
+    def milliseconds(make, shape, batch, steps, chains):
+        loader = DataLoader(TensorDataset(torch.randn(4096, *shape), torch.randint(10, (4096,))), batch, shuffle=True)
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), quiet():
+            samplers = [Sampler(SGHMC(1e-3), chains=chains, samples=4, directory="run")] if chains else []
+            off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+            trainer = pl.Trainer(max_steps=steps, accelerator="cpu", callbacks=[*samplers, clock := Clock()], **off)
+            trainer.fit(OwnModule(make()), loader)
+        return 1000 * clock.step
+
+    for name, model in models.items():
+        times = np.array([[milliseconds(*model, chains) for chains in (0, 1, 4)] for _ in range(rounds)])
+        (adam, one, four), (to_adam, to_one) = np.median(times, 0), np.median(times[:, 1:] / times[:, :-1], 0)
+        print(f"{name}: Adam {adam:.2f} ms, SGHMC {one:.2f} ({to_adam:.2f}×), four chains {four:.2f} ({to_one:.2f}×)")
+
+
 def main():
     os.environ["SGMCMC_DATA"] = str(Path(os.environ.get("SGMCMC_DATA", "data")).absolute())
     logging.disable(logging.INFO)
@@ -194,6 +233,8 @@ def main():
             print(f"{case:30}{small:8.2f}{large:8.2f}{small_peak:8.0f}{large_peak:8.0f}", flush=True)
     if any(part in "bare passes" for part in wanted):
         against_bare_passes()
+    if any(part in "against Adam" for part in wanted):
+        against_adam()
 
 
 if __name__ == "__main__":

@@ -202,7 +202,8 @@ class Sampler(Callback):
         self._watchers = Watchers(trainer, self._cleanup)
         if trainer.is_global_zero:
             self._open(trainer, run, started)
-        self._run, self._saved_at, self._random_state = run, time.monotonic(), seeds.global_state()
+        self._run, self._saved_at = run, time.monotonic()
+        self._random_state: dict[str, Any] | None = seeds.global_state()
         if saved:
             checkpoints.restore_after_loader(trainer, saved["randomness"], self._cleanup)
         self._has_checkpoint, self._saved = bool(saved), {}
@@ -228,8 +229,7 @@ class Sampler(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         assert self._run
         chain = self._run.chain
-        if trainer.enable_validation:
-            self._random_state = seeds.global_state()
+        self._random_state = seeds.global_state() if self._source.may_validate(batch_idx) else None
         if not self._source.after_batch():
             return
         validate = chain.step % self._source.validate_every == 0 or chain.finished
@@ -252,7 +252,7 @@ class Sampler(Callback):
             self._interrupts.stop(stop)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._cleanup and self._run:
+        if self._cleanup and self._run and self._random_state:
             seeds.set_global_state(self._random_state)  # Validating must not change the next shuffle.
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:

@@ -13,12 +13,12 @@ from sgmcmc.data.tensors import Batches
 from sgmcmc.engine.gradients import in_turn
 from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError
+from sgmcmc.functional import seeded
 from sgmcmc.lightning import loaders
 from sgmcmc.lightning.coverage import Coverage, coverage_of, refuse_sorted
 from sgmcmc.lightning.feeds import rows_in
 from sgmcmc.lightning.loss.graph import Node
 from sgmcmc.lightning.loss.startup import has_own_loss, inspect_loss, loader_rows
-from sgmcmc.lightning.loss.trial import seeded
 from sgmcmc.lightning.own_step import Batch, OwnStep
 from sgmcmc.lightning.padding import Padding
 from sgmcmc.lightning.rows import rows_of_batch
@@ -106,7 +106,7 @@ class ClosureSource(Source):
             run.workload.notes.append("The chains take the same batches, each with its own noise.")
         self._parameters = list(run.weights.parameters.values())
         self._gradient = torch.zeros_like(run.weights.position)
-        self._loss = self._gradient.new_zeros(1)
+        self._first_gradient, self._loss = self._gradient[0], self._gradient.new_zeros(1)
         self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         self._offset = self.trainer.global_step - run.chain.step
         self._boundary = run.chain.step
@@ -225,9 +225,8 @@ class ClosureSource(Source):
         share = rows / self._mean_window if self._mean_window and chain.setup.temperature else 1.0
         factor = share * (accumulate * unit / rows if self._by_size else 1.0)
         position, gradients = chain.state.position, [parameter.grad for parameter in self._parameters]
-        loss = self._loss / rows + weights.gather_gradient(
-            position[0], gradients, self._num_data, self._gradient[0], factor
-        )
+        of_prior = weights.gather_gradient(position[0], gradients, self._num_data, self._first_gradient, factor)
+        loss = self._loss / rows if weights.prior.is_plain else self._loss / rows + of_prior
         if len(position) > 1:
             others, self._gradient[1:] = self._other_chains(rows, share)
             return torch.cat([loss, others.to(loss)])

@@ -11,11 +11,11 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from sgmcmc.data.tensors import Batches
 from sgmcmc.errors import SettingError
+from sgmcmc.functional import seeded
 from sgmcmc.lightning import private
 from sgmcmc.lightning.coverage import Coverage
 from sgmcmc.lightning.loaders import tensors_of
 from sgmcmc.lightning.loss.origins import tensors_in
-from sgmcmc.lightning.loss.trial import seeded
 from sgmcmc.lightning.own_step import Batch
 from sgmcmc.lightning.rows import load_items, rows_of
 

@@ -6,9 +6,9 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from sgmcmc.errors import SettingError
+from sgmcmc.functional import seeded, uncompiled
 from sgmcmc.lightning import private
 from sgmcmc.lightning.feeds import twin_of
-from sgmcmc.lightning.loss.trial import eager, seeded
 from sgmcmc.lightning.own_step import Batch, OwnStep
 
 
@@ -18,7 +18,7 @@ def materialise(trainer: Any, module: Any) -> None:
     with seeded(0):
         data = next(private.batches_of(trainer, twin_of))
     step = OwnStep(trainer, module)
-    with step.unseen(), eager(), torch.no_grad():
+    with step.unseen(), uncompiled(), torch.no_grad():
         step.as_written(step.transferred(Batch(data, 1)))
     if names := _lazy_names(module):
         raise SettingError(

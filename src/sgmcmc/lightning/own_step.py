@@ -1,4 +1,4 @@
-"""A module's training_step, called beside Lightning's loop: for further chains, and at positions that a method picks."""
+"""A module's training_step, called beside Lightning's loop: for further chains, and at a method's own positions."""
 
 import copy
 import inspect
@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from sgmcmc.batches import mapped
 from sgmcmc.flavours import is_a
 from sgmcmc.lightning import private
 from sgmcmc.lightning.loss.reading import Reading
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
     def copy(self) -> "Batch":
         """A step may pop its labels, or change its inputs in place."""
-        return Batch(apply_to_collection(self.data, Tensor, Tensor.clone, allow_frozen=True), self.rows)
+        return Batch(mapped(Tensor.clone, self.data), self.rows)
 
 
 class OwnStep:

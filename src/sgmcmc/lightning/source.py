@@ -46,6 +46,13 @@ class Source:
         else:
             self.validate_every = epoch * (epochs if (epochs or 1) > 1 else -(-horizon // (VALIDATIONS * epoch)))
 
+    def may_validate(self, index: int) -> bool:
+        """Whether Lightning may run its validation loop after this batch."""
+        trainer, interval = self.trainer, self._validation[0]
+        within_epochs = not isinstance(interval, float) or interval != 1
+        ends = trainer.is_last_batch or index + 1 >= trainer.num_training_batches or trainer.should_stop
+        return bool((within_epochs or ends) and trainer.enable_validation)
+
     def before_batch(self, batch: Any, index: int) -> str | None:
         """May return a note for the user."""
         return None

@@ -14,11 +14,10 @@ from sgmcmc.engine.recorded.rehearsal import agree, undone
 from sgmcmc.engine.target import Anchor, Target
 from sgmcmc.engine.weights import Weights, as_real
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import BATCHED_SIZE, PIECE
+from sgmcmc.functional import BATCHED_SIZE, PIECE, seeded, uncompiled
 from sgmcmc.lightning.coverage import Coverage
 from sgmcmc.lightning.feeds import MOST_BYTES, Feed, bytes_in, feed_of_batches, feed_of_rows
 from sgmcmc.lightning.loss.rule import BATCH_SCALE, CONTRASTIVE, NO_SUM
-from sgmcmc.lightning.loss.trial import eager, seeded
 from sgmcmc.lightning.own_step import Batch, OwnStep
 
 REPEATS = 8  # Of one batch, to meet a branch that the step takes at random.
@@ -102,7 +101,7 @@ class LoaderData:
         module, step = self.step.module, self.step
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         totals = [torch.zeros(()), torch.zeros(())]
-        with undone(module, list(module.buffers())), seeded(seed), step.unseen(), eager(), torch.enable_grad():
+        with undone(module, list(module.buffers())), seeded(seed), step.unseen(), uncompiled(), torch.enable_grad():
             for units in groups:
                 batch = step.transferred(feed.load(units))
                 if (loss := step.loss(batch, exact=True)) is not None:
@@ -140,7 +139,7 @@ class StepTarget(Target):
         self.state.gradients += differentiate * len(position) * self.order.per_pass
         totals: list[Tensor] = []
         chunks = self.data.chunks
-        with self._calling(), eager():
+        with self._calling(), uncompiled():
             for index, load in enumerate(chunks):
                 self._chunk = batch = load()
                 rows = torch.empty(batch.rows, device="meta")  # Gradients sees only the size of what it is given.

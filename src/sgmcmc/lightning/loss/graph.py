@@ -22,7 +22,7 @@ NEGATIVE_LOGS = {"NllLoss", "NllLoss2D", "BinaryCrossEntropy", "BinaryCrossEntro
 SIZES = {"Pow", "Abs", "LinalgVectorNorm"}
 LOGS = {"Log", "Log1P", "LogSigmoid", "Softplus"}
 LEVEL = -1  # In place of a depth: the one value that a tensor of weights has, besides zero.
-_MEAN, _SUM = 1, 2  # torch's codes for a loss's reduction.
+MEAN, SUM = 1, 2  # torch's codes for a loss's reduction.
 
 
 class Factor(NamedTuple):
@@ -218,7 +218,7 @@ def _with_terms(part: Part, device: torch.device) -> Part:
             part.uneven = own is not None and bool(own[own != 0].diff().any())
             own = kept if own is None else own[target * kept] * kept
             size, total = int(kept.sum()), own.sum().item()
-            if node._saved_reduction == _MEAN and total not in (0, size):  # It divides by the total weight.
+            if node._saved_reduction == MEAN and total not in (0, size):  # It divides by the total weight.
                 part.factors += (Factor(len(part.path) - 1, size / total),)
         elif name == "BinaryCrossEntropyWithLogits" and node._saved_pos_weight is not None:
             part.uneven = bool((node._saved_pos_weight != 1).any())
@@ -227,9 +227,9 @@ def _with_terms(part: Part, device: torch.device) -> Part:
         if own is not None and name.startswith(("NllLoss", "Binary")):
             weights = own if weights is None else own * weights
         weights = None if weights is None else weights.expand(part.shape)
-        if node._saved_reduction in (_MEAN, _SUM):
-            part.reduction = "Mean" if node._saved_reduction == _MEAN else "Sum"
-            part.averaged *= size if node._saved_reduction == _MEAN else 1
+        if node._saved_reduction in (MEAN, SUM):
+            part.reduction = "Mean" if node._saved_reduction == MEAN else "Sum"
+            part.averaged *= size if node._saved_reduction == MEAN else 1
     elif name == "LogSoftmax":  # The classes at one position make one term.
         axis = _signed((node if hasattr(node, "_saved_dim") else _softmax_below(node) or node)._saved_dim)
         shares = torch.ones((), device=device).expand(part.shape) if weights is None else weights.abs()

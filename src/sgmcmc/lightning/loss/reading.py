@@ -11,10 +11,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from sgmcmc.errors import SettingError
-from sgmcmc.lightning.loss.graph import Node, Part, kind, parts_of
+from sgmcmc.functional import seeded
+from sgmcmc.lightning.loss.graph import MEAN, Node, Part, kind, parts_of
 from sgmcmc.lightning.loss.origins import Origins
 from sgmcmc.lightning.loss.rule import CONTRASTIVE, OUTPUT_PENALTY, PENALTY, WEIGHTS, Rule, find_rule
-from sgmcmc.lightning.loss.trial import Trial, seeded
+from sgmcmc.lightning.loss.trial import Trial
 from sgmcmc.lightning.rows import Rows, rows_of_batch
 from sgmcmc.sampling.settings import Settings
 
@@ -28,6 +29,7 @@ class Reading:
     def __init__(self, trial: Trial, rows: Rows, size: int, settings: Settings) -> None:
         self.trial, self.rows, self.size, self.settings = trial, rows, size, settings
         self.faults: list[str] = []
+        self._factors: dict[tuple | None, float] = {}
         self._rules: dict[tuple, Rule] = {}
         batches = [rows.indices[at : at + rows.batch_size] for at in range(0, len(rows.indices), rows.batch_size)]
         traced = (self._trace(rows, batch, seed) for seed, batch in enumerate(batches[:ATTEMPTS]))
@@ -82,7 +84,15 @@ class Reading:
 
     def rescale(self, root: Node, loss: Tensor, batch: Any, count: int) -> float:
         """Hook the graph of a batch of `count` rows. Returns the factor that the caller must put on the whole loss."""
-        return apply_factors(*self.read(root, loss, batch, count))
+        is_plain = kind(root).startswith("NllLoss") and root._saved_weight is None and root._saved_reduction == MEAN
+        # The commonest loss is all one operation, and its factor follows from how many targets that kept.
+        key = (count, root._saved_total_weight.item()) if is_plain else None
+        if key in self._factors:
+            return self._factors[key]
+        factor = apply_factors(*self.read(root, loss, batch, count))
+        if key and factor:
+            self._factors[key] = factor
+        return factor
 
     def weighted(self, step: Callable[[], Tensor | None], batch: Any, count: int) -> Tensor | None:
         """The loss that `step` returns, with each part's factor in its value and not only in its gradient."""

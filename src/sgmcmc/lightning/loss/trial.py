@@ -1,56 +1,32 @@
 """Calls of a module's training_step that leave no trace, on rows of our choosing."""
 
-import copy
 import inspect
-import random
-import sys
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from sgmcmc.functional import seeded, twin, uncompiled
 from sgmcmc.lightning import private
 from sgmcmc.lightning.loss.origins import Origins
 from sgmcmc.lightning.rows import Rows
-from sgmcmc.seeds import preserved_randomness
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """What is read must not depend on the run's seed, nor change the run's random numbers."""
-    with preserved_randomness():
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed(seed)
-        yield
-
-
-def eager() -> AbstractContextManager:
-    """A compiled graph can be neither read nor batched."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 class Trial:
     """`module` is a copy that shares only its parameters, so that the user's buffers, metrics and lists see nothing."""
 
     def __init__(self, trainer: Any, module: Any) -> None:
-        self.trainer, self.module = trainer, _copy(module, trainer)
-        if getattr(module, "_compiler_ctx", None):  # These wrap the methods of the original.
-            for name in ("forward", "training_step"):
-                vars(self.module).pop(name, None)
+        self.trainer, self.module = trainer, twin(module)
         vars(self.module).update(_trainer=trainer, log=ignore, log_dict=ignore)
         self._started = False
         self.prepared: dict[str, Any] = {}  # The attributes that the step needs from the module's hooks.
 
     @contextmanager
     def running(self, seed: int) -> Iterator[None]:
-        with eager(), seeded(seed), torch.enable_grad(), self.trainer.precision_plugin.train_step_context():
+        with uncompiled(), seeded(seed), torch.enable_grad(), self.trainer.precision_plugin.train_step_context():
             yield
 
     def batch(self, rows: Rows, indices: list[int], origins: Origins | None = None) -> Any:
@@ -97,18 +73,3 @@ def _with_own_tensors(item: Any) -> Any:
 
 def ignore(*arguments: Any, **keywords: Any) -> None:
     pass
-
-
-def _copy(module: Any, trainer: Any) -> Any:
-    shared = {id(value): value for value in (trainer, *module.parameters())}
-    values = [value for layer in module.modules() for name, value in vars(layer).items() if name != "_modules"]
-    shared |= {id(value): value for value in values if isinstance(value, torch.utils.data.Dataset)}
-    try:
-        return copy.deepcopy(module, dict(shared))
-    except Exception:  # It holds a lock, a file or a tensor with a history: those are shared too.
-        for value in values:
-            try:
-                copy.deepcopy(value, shared | {id(layer): layer for layer in module.modules()})
-            except Exception:
-                shared[id(value)] = value
-        return copy.deepcopy(module, shared)
