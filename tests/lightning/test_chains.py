@@ -3,6 +3,8 @@
 import copy
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning.pytorch
@@ -10,12 +12,12 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torchmetrics
-from helpers import QUIET, Classifier, Conjugate, assert_same_draws, class_loader, fit, regression_class, summary
+from helpers import QUIET, ROOT, Classifier, Conjugate, assert_same_draws, class_loader, fit, regression_class, summary
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import data
 
-from sgmcmc import BAOAB, HMC, SGD, SGHMC, SGLD, Gaussian, Metropolis, NaiveSGHMC, Sampler
+from sgmcmc import BAOAB, HMC, SGD, SGHMC, SGLD, Gaussian, Metropolis, NaiveSGHMC, Posterior, Sampler
 from sgmcmc.engine.chain import Chain
 from sgmcmc.errors import SettingError
 
@@ -299,3 +301,23 @@ def test_fast_dev_run_gives_a_posterior_and_leaves_the_folder_free(own, kernel, 
     sampler = Sampler(kernel, chains=2, samples=50, mass="diagonal", directory="run", verbose=False, **options)
     package.Trainer(fast_dev_run=True, callbacks=[sampler], **QUIET).fit(module, problem.loader(), problem.loader())
     assert sampler.posterior.outputs(module, problem.x).shape == (2, 1, 100, 3) and not Path("run").exists()
+
+
+@pytest.mark.processes
+def test_two_ranks_run_the_chains_of_one_process(monkeypatch):
+    code = """
+import sys
+from helpers import Conjugate, Regression, fit
+from sgmcmc import SGHMC
+
+problem, devices = Conjugate(size=99, outputs=3), int(sys.argv[1])
+trainer = {"strategy": "ddp", "devices": 2} if devices == 2 else {"reload_dataloaders_every_n_epochs": 1}
+loader = problem.loader(100 // devices, shuffle=False)
+starts = [{"linear.weight": problem.truth.T * factor} for factor in (1, -1, 3)]
+fit(Regression(problem), loader, SGHMC(4e-4), steps=20, starts=starts, trainer=trainer, directory=sys.argv[1])
+"""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    Path("theirs.py").write_text(code)
+    for devices in "12":
+        subprocess.run([sys.executable, "theirs.py", devices], check=True, timeout=240)
+    assert_same_draws(Posterior.load("1"), Posterior.load("2"), rtol=1e-4, atol=1e-6)
