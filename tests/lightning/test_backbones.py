@@ -44,18 +44,17 @@ def test_the_default_prior_is_centred_on_the_start_and_scaled_to_each_layer():
     module = adapted(width=400)
     module.training_step = lambda batch: 0 * module(batch[0]).sum()
     before = {name: p.detach().clone() for name, p in module.named_parameters()}
-    posterior = fit(
-        module,
-        class_loader(),
-        BAOAB(60.0, 0.3),
-        steps=30,
-        samples=1,
-        mass={"down.weight": 400, "up.weight": 400, "head.weight": 1, "head.bias": 1},
-    )
-    assert posterior.target["prior"] == "Gaussian(std=(0.05, 0.05, 1.0), mean='initial')"
-    for name, std in [("down.weight", 0.05), ("up.weight", 0.05), ("head.weight", 1.0)]:
-        assert errors_from((posterior.draws(name) - before[name]).square(), std**2) < 4
+    posterior = fit(module, class_loader(), BAOAB(0.15, 0.3), steps=30, samples=1)
+    assert posterior.target["prior"] == "Gaussian(std=0.05, mean='initial')"
+    for name in ("down.weight", "up.weight", "head.weight"):
+        assert errors_from((posterior.draws(name) - before[name]).square(), 0.05**2) < 4
     assert errors_from(posterior.draws("down.weight").square(), 0.05**2) > 4
+
+
+@pytest.mark.parametrize(("parameters", "std"), [("head.*", 1.0), (["up.*", "head.bias"], (0.05, 0.1))], ids=str)
+def test_a_head_alone_gets_a_wide_prior(parameters, std):
+    posterior = fit(adapted(width=400), class_loader(), SGLD(0.01), steps=2, parameters=parameters)
+    assert posterior.target["prior"] == repr(Gaussian(std, "initial"))
 
 
 def test_a_model_with_a_few_frozen_numbers_keeps_the_standard_normal():

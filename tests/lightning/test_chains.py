@@ -12,7 +12,18 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torchmetrics
-from helpers import QUIET, ROOT, Classifier, Conjugate, assert_same_draws, class_loader, fit, regression_class, summary
+from helpers import (
+    QUIET,
+    ROOT,
+    Classifier,
+    Conjugate,
+    assert_same_draws,
+    class_loader,
+    fit,
+    regression_class,
+    sampled,
+    summary,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import data
@@ -125,6 +136,31 @@ def test_the_energy_of_heads_of_different_sizes_counts_every_term_once():
     options = {"steps": 80, "chains": 2, "prior": problem.prior, "burn_in": 0.4}
     posterior = fit(theirs(problem, training_step=two_heads), problem.loader(), HMC(epsilon=0.008), **options)
     assert problem.matches(posterior) and summary()["diagnostics"]["acceptance"] > 0.9
+
+
+@pytest.mark.parametrize("kernel", [BAOAB(0.003, 0.7), None], ids=repr)
+def test_a_hook_that_edits_the_batch_does_so_for_every_chain(kernel):
+    problem = Conjugate(outputs=60)
+    module = theirs(problem, on_train_batch_start=lambda self, batch, index: batch[1].neg_())
+    posterior = fit(module, problem.loader(), kernel, steps=300, chains=3, prior=problem.prior, burn_in=0.4)
+    assert not problem.matches(posterior)
+    problem.mean = -problem.mean
+    assert problem.matches(posterior), problem.found
+
+
+def test_auto_takes_all_the_rows_of_a_small_model_and_runs_until_it_has_enough():
+    problem = Conjugate(outputs=2)
+    posterior = sampled(theirs(problem), problem.loader(8), prior=problem.prior)
+    assert posterior.verdict == "no problem found" and posterior.num_chains == 16
+    assert posterior.summary["diagnostics"]["acceptance"] > 0.8 and problem.matches(posterior, bias=0.05)
+
+
+def test_auto_keeps_to_lightnings_batches_if_the_step_skips_some():
+    def skipping(self, batch, index):
+        return None if (batch[0] == problem.x[7]).any() else regression_class().training_step(self, batch, index)
+
+    problem = Conjugate(outputs=2)
+    assert fit(theirs(problem, training_step=skipping), problem.loader(8), None, steps=60).num_chains == 1
 
 
 def test_what_has_no_exact_energy_is_refused_by_its_cause():

@@ -14,7 +14,15 @@ from sgmcmc.kernels import SGD
 
 
 class MCDropout(SGD, Baseline):
-    """Each draw is the trained network under one dropout mask (Gal and Ghahramani 2016)."""
+    """Each draw is the trained network under one dropout mask (Gal and Ghahramani 2016).
+
+    A baseline to compare samplers with. Each `nn.Dropout` must come directly before a sampled `nn.Linear`, in an
+    `nn.Sequential`.
+
+    Args:
+        lr: Of the training, as in `torch.optim.SGD`.
+        momentum: Of the training, as in `torch.optim.SGD`.
+    """
 
     approximation = "dropout masks, of a different model"
 

@@ -13,7 +13,15 @@ from sgmcmc.kernels import SGD
 
 
 class SWAG(SGD, Baseline):
-    """A Gaussian, diagonal plus low rank, fitted to `rank` iterates after burn-in (Maddox et al. 2019)."""
+    """A Gaussian, diagonal plus low rank, fitted to `rank` iterates after burn-in (Maddox et al. 2019).
+
+    A baseline to compare samplers with. Its draws are made in the run's last steps.
+
+    Args:
+        lr: As in `torch.optim.SGD`. It also sets how far the iterates spread.
+        momentum: As in `torch.optim.SGD`.
+        rank: How many iterates are kept, evenly from the end of the burn-in (by default half the run).
+    """
 
     approximation = "a Gaussian fitted to SGD's iterates"
 

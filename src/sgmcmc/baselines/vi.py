@@ -14,6 +14,13 @@ class VI(SGHMC, Baseline):
     """Mean-field variational inference: θ = m + s·z, with m and log s descending E[U] − T·entropy.
 
     m moves by SGD with `lr` and `momentum`. log s takes RMSprop steps of `sd_rate`, under the same schedule.
+    A baseline to compare samplers with. Its draws are made in the run's last steps.
+
+    Args:
+        lr: Of the means, as in `torch.optim.SGD`.
+        momentum: Of the means, as in `torch.optim.SGD`.
+        initial_sd: Every s at the start.
+        sd_rate: The step of log s.
     """
 
     approximation = "a mean-field Gaussian"

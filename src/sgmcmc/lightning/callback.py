@@ -1,7 +1,9 @@
 """The Sampler callback: it takes over a Trainer's optimisation."""
 
+import atexit
 import math
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -55,7 +57,7 @@ class Sampler(Callback):
         burn_in: The fraction of the run that keeps no draw. By default 0.2, and 0 with cycles.
         samples: Draws kept for each chain.
         until_ess: Stop at so many effective draws and a pass. The Trainer's length is then the most that may be run.
-        chains: Chains run side by side.
+        chains: How many run side by side. Lightning's logs, hooks and validation_step see the first.
         same_start: Whether all chains start at the module's weights. By default only if those look trained: some are
             frozen, or the prior is centred on them.
         starts: A start for each chain: a trained copy of the module, its state dict or its loaded checkpoint.
@@ -63,7 +65,8 @@ class Sampler(Callback):
         control_variates: Subtract the minibatch noise at a point found in burn-in.
         adapters: Further `Adapter`s, which tune the warm-up after the bundled ones.
         compile: Compile whole steps on resident data, on a GPU as a CUDA graph. By default where it pays.
-        prior: For a module that has none of its own, in any form that `BayesianModule` takes. By default N(0, 1).
+        prior: For a module that has none of its own, in any form that `BayesianModule` takes. By default N(0, 1); on a
+            frozen backbone, a Gaussian around the present weights.
         likelihood: Scores the run, in place of the likelihood that is read from the loss.
         num_data: N, the number of terms that the loss is a mean over, where it cannot be found. It is never rescaled.
         generalised: Sample the loss as it is, though class weights, smoothing or a penalty make it no likelihood.
@@ -173,7 +176,10 @@ class Sampler(Callback):
             files.verify_checkpoint(Path(trainer.ckpt_path))
         materialise(trainer, pl_module)
         self._freeze(pl_module)
-        settings = self.settings.for_smoke_test(tempfile.mkdtemp()) if trainer.fast_dev_run else self.settings
+        settings = self.settings
+        if trainer.fast_dev_run:
+            settings = settings.for_smoke_test(tempfile.mkdtemp())
+            atexit.register(shutil.rmtree, str(settings.directory), ignore_errors=True)
         self._source = choose_source(trainer, pl_module, settings)
         self._cleanup.callback(self._source.release)
         self._interrupts = Interrupts()  # Before loader workers are forked, which then ignore Ctrl-C too.

@@ -36,6 +36,7 @@ class OwnStep:
         self.trainer, self.module, self.index = trainer, module, 0
         self.reading: Reading | None = None
         self._arguments = len(inspect.signature(module.training_step).parameters)
+        self._hook_edits: bool | None = None
         self._metrics = [layer for layer in module.modules() if is_a(layer, "Metric")]
 
     @contextmanager
@@ -61,8 +62,13 @@ class OwnStep:
         return Batch(private.transferred(self.trainer, self.module, batch.data), batch.rows)
 
     def as_written(self, batch: Batch) -> Tensor | None:
+        data = batch.copy().data
+        if self._hook_edits is None:
+            self._hook_edits = self.reading is not None and self.reading.trial.hook_edits(batch.copy().data)
+        if self._hook_edits:
+            self.module.on_train_batch_start(data, self.index)
         with self.trainer.precision_plugin.train_step_context():
-            output = self.module.training_step(*(batch.copy().data, self.index)[: self._arguments])
+            output = self.module.training_step(*(data, self.index)[: self._arguments])
         loss = output["loss"] if isinstance(output, Mapping) else output
         return None if loss is None else loss.reshape(()) if loss.ndim else loss
 

@@ -18,6 +18,7 @@ from sgmcmc.functional import BATCHED_SIZE, PIECE, seeded, uncompiled
 from sgmcmc.lightning.coverage import Coverage
 from sgmcmc.lightning.feeds import MOST_BYTES, Feed, bytes_in, feed_of_batches, feed_of_rows
 from sgmcmc.lightning.loss.rule import BATCH_SCALE, CONTRASTIVE, NO_SUM
+from sgmcmc.lightning.loss.startup import has_own_loss
 from sgmcmc.lightning.own_step import Batch, OwnStep
 
 REPEATS = 8  # Of one batch, to meet a branch that the step takes at random.
@@ -42,7 +43,8 @@ class LoaderData:
 
     @cached_property
     def work(self) -> float:
-        if not self._rows or "mixed" in str(self.trainer.precision):
+        is_untried = not self.step.reading and has_own_loss(self.step.module)
+        if not self._rows or is_untried or "mixed" in str(self.trainer.precision):
             return math.inf
         return self.feed.rows * (max(self._parameters, self._row_bytes / 4) + 20)
 
@@ -55,6 +57,9 @@ class LoaderData:
         tries = (self._tried(feed, first, seed) for seed in range(REPEATS))
         if not all(map(partial(agree, next(tries)), tries)):
             return ["randomness in training_step or in the data"]
+        with seeded(0), self.step.unseen(), undone(self.step.module, list(self.step.module.buffers())), torch.no_grad():
+            if any(self.step.as_written(load()) is None for load in self.chunks):
+                return ["a training_step that skips batches"]
         if not self._rows:
             feeds = [feed, feed_of_batches(self.trainer, self.num_data, seed=1)]
             if not agree(*(self._tried(each, each.groups(1)) for each in feeds), 1e-3):  # type: ignore[call-arg,arg-type]
@@ -138,7 +143,7 @@ class StepTarget(Target):
     def full(self, position: Tensor, differentiate: bool = True) -> tuple[Tensor, ...]:
         self.state.gradients += differentiate * len(position) * self.order.per_pass
         totals: list[Tensor] = []
-        chunks = self.data.chunks
+        chunks, self.step.index = self.data.chunks, 0
         with self._calling(), uncompiled():
             for index, load in enumerate(chunks):
                 self._chunk = batch = load()
@@ -172,14 +177,15 @@ class StepTarget(Target):
         """A batched loss has no graph to read, so that needs one factor to serve for all its terms."""
         step, reading = self.step, self.step.reading
         with torch.enable_grad():
-            if (written := step.as_written(batch)) is None:
-                raise SettingError("This sampler needs the loss on all the data, and training_step returned None.")
+            written = step.as_written(batch)
+            assert written is not None
             factors = reading.read(written.grad_fn, written, *batch)[1] if reading else [1.0]
         is_even = math.isclose(min(factors), max(factors), rel_tol=1e-6) and min(factors) > 0
 
         def loss(*_: Tensor) -> Tensor:
             value = step.as_written(self._chunk) if is_even else step.loss(self._chunk, exact=True)
-            assert value is not None
+            if value is None:
+                raise SettingError("This sampler needs the loss on all the data, and training_step returned None.")
             return value * factors[0] if is_even else value
 
         plain = is_even and batchable and "mixed" not in str(step.trainer.precision)

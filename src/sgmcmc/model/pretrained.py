@@ -17,19 +17,23 @@ def has_backbone(module: nn.Module) -> bool:
 
 
 def pretrained_prior(module: nn.Module) -> Gaussian:
-    """Centred on the present weights. An inner layer may change by as much as a fresh initialisation's scale, along
-    its longer side so that a low-rank factor is no wider than the matrix it adapts. The output layer keeps a std of 1,
-    since the scale of its features and targets is not known.
+    """Centred on the present weights, from which a matrix may differ by the scale of a fresh initialisation.
+
+    That is taken along its longer side, so that a low-rank factor is no wider than the matrix it adapts. A head that
+    is sampled alone keeps a std of 1, since it must fit features of unknown scale.
     """
-    named = dict(module.named_parameters())
-    if isinstance(module, BayesianModule) and module.likelihood.log_prior() is not None:
-        named = dict(module.network.named_parameters())
-    matrices = [parameter for parameter in named.values() if parameter.ndim > 1]
-    layers = [named[layer[0]] for layer in layers_of(name for name, p in named.items() if p.requires_grad)]
-    stds = [1.0 if first is matrices[-1] or not first.ndim else _inner_std(first) for first in layers]
-    return Gaussian(stds if len(set(stds)) > 1 else stds[0], mean="initial")
+    has_own_prior = isinstance(module, BayesianModule) and module.likelihood.log_prior() is not None
+    named = dict(
+        (module.network if isinstance(module, BayesianModule) and has_own_prior else module).named_parameters()
+    )
+    firsts = [named[layer[0]] for layer in layers_of(name for name, p in named.items() if p.requires_grad)]
+    last = [parameter for parameter in named.values() if parameter.ndim > 1][-1]
+    is_head = all(first is last or not first.ndim for first in firsts)
+    stds = [1.0 if is_head else _std(first) for first in firsts]
+    return Gaussian(stds if len(set(stds)) > 1 else max(stds, default=1.0), mean="initial")
 
 
-def _inner_std(weight: Tensor) -> float:
-    longer_side = max(len(weight), math.prod(weight.shape[1:]))
-    return float(f"{longer_side**-0.5:.2g}") if weight.ndim > 1 else VECTOR_STD
+def _std(weight: Tensor) -> float:
+    if weight.ndim < 2:
+        return VECTOR_STD if weight.ndim else 1.0
+    return float(f"{max(len(weight), math.prod(weight.shape[1:])) ** -0.5:.2g}")

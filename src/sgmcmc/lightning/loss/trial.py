@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from sgmcmc.functional import seeded, twin, uncompiled
 from sgmcmc.lightning import private
-from sgmcmc.lightning.loss.origins import Origins
+from sgmcmc.lightning.loss.origins import Origins, tensors_in
 from sgmcmc.lightning.rows import Rows
 
 
@@ -43,6 +43,13 @@ class Trial:
             if rows.transferred:
                 return batch
             return private.transferred(self.trainer, self.module, batch)
+
+    def hook_edits(self, batch: Any) -> bool:
+        """Whether the module's on_train_batch_start changes this batch, and so is a part of its step."""
+        before = [(tensor, tensor._version) for tensor in tensors_in(batch)]
+        with seeded(0), suppress(AttributeError):  # It needs what an earlier hook sets up.
+            self.module.on_train_batch_start(batch, 0)
+        return [(id(t), t._version) for t in tensors_in(batch)] != [(id(t), version) for t, version in before]
 
     def loss(self, rows: Rows, indices: list[int], seed: int = 0, origins: Origins | None = None) -> Tensor | None:
         with self.running(seed):
