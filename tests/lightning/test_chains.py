@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -140,8 +141,11 @@ def test_the_energy_of_heads_of_different_sizes_counts_every_term_once():
 
 @pytest.mark.parametrize("kernel", [BAOAB(0.003, 0.7), None], ids=repr)
 def test_a_hook_that_edits_the_batch_does_so_for_every_chain(kernel):
+    def negating(self, batch, index):
+        batch[1].neg_()
+
     problem = Conjugate(outputs=60)
-    module = theirs(problem, on_train_batch_start=lambda self, batch, index: batch[1].neg_())
+    module = theirs(problem, on_train_batch_start=negating)
     posterior = fit(module, problem.loader(), kernel, steps=300, chains=3, prior=problem.prior, burn_in=0.4)
     assert not problem.matches(posterior)
     problem.mean = -problem.mean
@@ -357,3 +361,12 @@ fit(Regression(problem), loader, SGHMC(4e-4), steps=20, starts=starts, trainer=t
     for devices in "12":
         subprocess.run([sys.executable, "theirs.py", devices], check=True, timeout=240)
     assert_same_draws(Posterior.load("1"), Posterior.load("2"), rtol=1e-4, atol=1e-6)
+
+
+def test_the_manuals_programs_run():
+    names = {"__name__": "__main__"}
+    pages = [(ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("own-module.md", "chains.md")]
+    first, programs = (re.findall(r"```python\n(.*?)```", page, re.S) for page in pages)
+    exec("\n".join([first[0], *programs]), names)
+    chains = [names[sampler].posterior.num_chains for sampler in ("sampler", "ensemble", "exact", "warm")]
+    assert chains == [4, 4, 1, 3]
