@@ -137,10 +137,10 @@ def compare(splits, make, gradients, directory, scored="test"):
     tuned = fit(make(), train, gradients)
     members = [fit(make(), train, gradients // MEMBERS) for _ in range(MEMBERS)]
 
-    # Fine-tune for half of the gradients, and sample for the other half. The Sampler is given no setting.
-    module = fit(make(), train, gradients // 2)
+    # Fine-tune for three quarters of the gradients, and sample for the rest. The prior and the step are the defaults.
+    module = fit(make(), train, gradients - gradients // 4)
     sampler = Sampler(samples=SAMPLES, directory=directory)
-    fit(module, train, gradients // 2, sampler)
+    fit(module, train, gradients // 4, sampler)
 
     plain = logits(tuned, rows)[None]
     outputs = {

@@ -42,17 +42,22 @@ def adapted(package=pl, width=640, dtype=torch.float32):
 
 def test_the_default_prior_is_centred_on_the_start_and_scaled_to_each_layer():
     module = adapted(width=400)
+    nn.init.normal_(module.head.weight)  # As training leaves it: beyond the bounds of torch's initialisation.
     module.training_step = lambda batch: 0 * module(batch[0]).sum()
     before = {name: p.detach().clone() for name, p in module.named_parameters()}
-    posterior = fit(module, class_loader(), BAOAB(0.15, 0.3), steps=30, samples=1)
-    assert posterior.target["prior"] == "Gaussian(std=0.05, mean='initial')"
+    posterior = fit(module, class_loader(), BAOAB(0.05, 0.3), steps=30, samples=1)
+    assert posterior.target["prior"] == "Gaussian(std=0.029, mean='initial')"
     for name in ("down.weight", "up.weight", "head.weight"):
-        assert errors_from((posterior.draws(name) - before[name]).square(), 0.05**2) < 4
-    assert errors_from(posterior.draws("down.weight").square(), 0.05**2) > 4
+        assert errors_from((posterior.draws(name) - before[name]).square(), 0.029**2) < 4
+    assert errors_from(posterior.draws("down.weight").square(), 0.029**2) > 4
 
 
-@pytest.mark.parametrize(("parameters", "std"), [("head.*", 1.0), (["up.*", "head.bias"], (0.05, 0.1))], ids=str)
-def test_a_head_alone_gets_a_wide_prior(parameters, std):
+@pytest.mark.parametrize(
+    ("parameters", "std"),
+    [("head.*", 1.0), (["up.*", "head.*"], (0.029, 1.0)), (["up.*", "head.bias"], (0.029, 0.1))],
+    ids=str,
+)
+def test_a_head_that_is_alone_or_untrained_gets_a_wide_prior(parameters, std):
     posterior = fit(adapted(width=400), class_loader(), SGLD(0.01), steps=2, parameters=parameters)
     assert posterior.target["prior"] == repr(Gaussian(std, "initial"))
 
