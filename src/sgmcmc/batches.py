@@ -43,6 +43,11 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return found
 
 
+def arrays_in(tree: Any) -> list[Tensor]:
+    """Without scalars, such as a loss."""
+    return [tensor for tensor in tensors_in(tree) if tensor.ndim]
+
+
 def refilled(tree: Any, tensors: Sequence[Any]) -> Any:
     """With these in the places of `tensors_in(tree)`."""
     remaining = iter(tensors)

@@ -140,6 +140,7 @@ def twin(module: Any, share_weights: bool = True) -> Any:
             except Exception:
                 shared[id(value)] = value
         new = copy.deepcopy(module, shared)
+    vars(new).update({name: value for name, value in vars(module).items() if name == "_trainer"})
     if getattr(new, "_compiler_ctx", None):  # The methods that Lightning compiled go on calling the original.
         for name in ("forward", "training_step", "validation_step", "test_step", "predict_step"):
             vars(new).pop(name, None)

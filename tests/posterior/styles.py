@@ -254,6 +254,20 @@ class LearnedNoise(Squares):
         return D.Normal(self(batch[0]).flatten(), self.log_sigma.exp().item()), batch[1].flatten()
 
 
+class Heteroscedastic(Squares):
+    def forward(self, x):
+        mean, raw = self.net(x).unbind(1)
+        return mean, F.softplus(raw)
+
+    def training_step(self, batch, batch_idx):
+        mean, variance = self(batch[0])
+        return F.gaussian_nll_loss(mean, batch[1][:, 0], variance)
+
+    def by_hand(self, batch):
+        mean, variance = self(batch[0])
+        return D.Normal(mean, variance.sqrt()), batch[1][:, 0]
+
+
 class Transformer(Style):
     @staticmethod
     def item():
@@ -288,7 +302,7 @@ class Transformer(Style):
 
 STYLES = [
     *(Prepares, Hooked, Augments, TwoInputs, Keywords, UNet),
-    *(PackedTagger, GraphNetwork, Squares, LearnedNoise, Transformer),
+    *(PackedTagger, GraphNetwork, Squares, LearnedNoise, Heteroscedastic, Transformer),
 ]
 
 

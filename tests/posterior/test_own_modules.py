@@ -298,6 +298,34 @@ def test_a_run_that_is_stopped_on_one_sample_says_so(package):
     assert "val_loss, which is of one noisy sample" in summary()["warnings"][0]
 
 
+def test_a_datamodules_hooks_prepare_the_batches(package):
+    class Data(package.LightningDataModule):
+        def train_dataloader(self):
+            return loader_of(styles.Squares, 40, shuffle=True)
+
+        def val_dataloader(self):
+            return val
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return 3 * batch[0], batch[1]
+
+    module, val = module_of(styles.Squares, package), loader_of(styles.Squares, 23)
+    posterior, prepared = fit(module, Data(), SGHMC(0.002), steps=24, package=package), [(3 * x, y) for x, y in val]
+    nll = by_hand(posterior, module, prepared)[0]
+    assert summary()["metrics"]["val/nll"] == pytest.approx(nll) == posterior.score(module, val)["nll"]
+    with pytest.warns(UserWarning, match="no datamodule"):
+        assert posterior.score(module_of(styles.Squares, package), prepared)["nll"] == pytest.approx(nll)
+
+
+def test_a_half_precision_backbone_is_run_as_it_was_sampled(package):
+    module = module_of(styles.Prepares, package)
+    module.net[0].bfloat16().requires_grad_(False)
+    posterior, val = sampled(styles.Prepares, package, module, trainer={"precision": "bf16-mixed"})
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        nll = by_hand(posterior, module, val)[0]
+    assert summary()["metrics"]["val/nll"] == pytest.approx(nll, rel=0.01) == posterior.score(module, val)["nll"]
+
+
 def test_batches_that_are_made_beforehand(package):
     batches, val = list(loader_of(styles.Squares, 40)), loader_of(styles.Squares, 23)
     module = module_of(styles.Squares, package)

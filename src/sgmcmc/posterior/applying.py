@@ -1,18 +1,17 @@
 """Running a module under each stored sample, in memory that grows neither with their number nor with the data's."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from itertools import chain, count
 from typing import Any
 
-import torch
 from torch import nn
 from tqdm.auto import tqdm
 
 from sgmcmc.batches import rows_in
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import TURNS, Tensors, call_with, eval_mode, evaluating, over_samples, seeded, uncompiled
-from sgmcmc.model.distributions import unvalidated
+from sgmcmc.functional import Tensors, call_with, over_samples, seeded
 from sgmcmc.model.likelihoods import LikelihoodLike
 from sgmcmc.posterior.calls import Call
 from sgmcmc.posterior.facts import Facts
@@ -54,8 +53,15 @@ class Application:
         self._fixed = {run: self._matching.fixed(run) for run in runs}
         self._progress, self._seeds, self._groups = progress, Seeds(seed, "predictive draws"), count()
         self._stored = self._fixed[runs[0]] | {n: t[0] for n, t in self._matching.own(next(runs[0].states())).items()}
-        with evaluating(module), uncompiled():
-            self._route = Route(module, first, purpose, chosen, Facts.of(runs[0]), self._matching.sampled, loaded)
+        self._facts = facts = Facts.of(runs[0])
+        with facts.running(module), seeded(0):
+            self._route = Route(module, first, purpose, chosen, facts, self._matching.sampled, loaded)
+        if facts.data_hooks and self._route.step and not self._route.step.has_data_hooks:
+            warnings.warn(
+                "In training, a datamodule's hooks prepared each batch, and this module has no datamodule. Pass the "
+                "module that was fitted, or batches that those hooks have prepared.",
+                stacklevel=4,
+            )
         self._first = self._calls(first)
         self._batches = chain([self._first], map(self._calls, remaining))
 
@@ -109,7 +115,7 @@ class Application:
 
     @contextmanager
     def _running(self, seed: int = 0) -> Iterator[None]:
-        with TURNS, eval_mode(self._route.module), torch.no_grad(), seeded(seed), uncompiled(), unvalidated():
+        with self._facts.running(self._route.module), seeded(seed):
             yield
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from sgmcmc.batches import called, rows_in, tensors_in
+from sgmcmc.batches import arrays_in, called, rows_in, tensors_in
 from sgmcmc.flavours import is_a, overrides
 from sgmcmc.functional import Tensors
 from sgmcmc.model.bayesian import BayesianModule
@@ -96,7 +96,7 @@ class OfOutput(Call):
         output = self.output()
         if torch.is_tensor(output) or type(self.likelihood).taken_from is Likelihood.taken_from:
             return output
-        return self.likelihood.taken_from(output) if self.place is None else tensors_in(output)[self.place]
+        return self.likelihood.taken_from(output) if self.place is None else arrays_in(output)[self.place]
 
     def distributions(self) -> list[Distribution]:
         """With the rows as the first axis, also where they all have one distribution."""

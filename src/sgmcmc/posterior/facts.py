@@ -1,16 +1,16 @@
 """What a run records of a module's step, found on a training batch, so that it can be run on data without targets."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
-from torch import Tensor, distributions
+from torch import Tensor, distributions, nn
 
-from sgmcmc.batches import called, is_tuple, mapped, tensors_in
+from sgmcmc.batches import arrays_in, called, is_tuple, mapped, tensors_in
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import moved_to, uncompiled
+from sgmcmc.functional import TURNS, eval_mode, moved_to, uncompiled
 from sgmcmc.model.distributions import elementwise, unvalidated
 from sgmcmc.posterior.heads import Divisor, Head, distributions_of
 from sgmcmc.posterior.matching import plain_name
@@ -37,15 +37,27 @@ class Facts:
     rows_first: bool = False  # Whether every tensor has the rows as its first axis, and only there.
     method: str | None = None  # The step that gives the same predictions every time.
     divisor: Divisor = None
+    autocast: str | None = None  # The type of mixed precision, where frozen half-precision weights need it.
+    data_hooks: bool = False  # Whether a datamodule's hooks prepare the batches.
     prepares: bool | None = False  # Whether the step's output differs from forward(batch[0]); None if that fails.
     layers: dict[str, list[Any]] = field(default_factory=dict)  # Those whose output is scored: its link and axis.
     network: list[Any] = field(default_factory=list)  # The last layer to return: its name, and its earlier calls.
-    scored_output: int | None = None  # Its place among the tensors that the network returns.
+    scored_output: int | None = None  # Its place among the arrays that the network returns.
 
     @classmethod
     def of(cls, run: Reader) -> "Facts":
         stored = run.manifest.get("step") or {}
         return cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
+
+    @contextmanager
+    def running(self, module: nn.Module, gradients: bool = False) -> Iterator[None]:
+        """What every use of the module outside training needs."""
+        kind = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(self.autocast))
+        mixed = (
+            torch.autocast(next(module.parameters()).device.type, kind, cache_enabled=False) if kind else nullcontext()
+        )
+        with TURNS, eval_mode(module), torch.set_grad_enabled(gradients), uncompiled(), unvalidated(), mixed:
+            yield
 
     def completed(self, given: Any) -> tuple[Any, bool]:
         """A batch with made-up targets where it lacks them, and whether it had them all."""
@@ -87,6 +99,7 @@ def find_facts(step: Step, batch: Any, rows: int) -> Facts:
     entries, ready = _entries(batch), step.transferred(batch)
     kind = "dict" if isinstance(batch, Mapping) else "tuple" if is_tuple(batch) else "other"
     facts = Facts("tensor" if torch.is_tensor(batch) else kind, method=step.method, divisor=step.divisor)
+    facts.data_hooks = step.has_data_hooks
     facts.entries = {key: torch.is_tensor(value) for key, value in entries.items()}
     facts.rows_first = bool(entries) and all(
         torch.is_tensor(value) and value.shape[:1] == (rows,) and rows not in value.shape[1:]
@@ -104,14 +117,14 @@ def find_facts(step: Step, batch: Any, rows: int) -> Facts:
             break
         facts.layers |= scored
     places = (
-        place for head in heads[:1] for place, out in enumerate(tensors_in(outputs[-1][1])) if any(_links(out, head))
+        place for head in heads[:1] for place, out in enumerate(arrays_in(outputs[-1][1])) if any(_links(out, head))
     )
     facts.scored_output = next(places, None)
 
     def predictions(batch: Any) -> list[Tensor]:
         ready = step.transferred(batch)
         if not heads:
-            return [tensor for tensor in tensors_in(step.outputs(ready)[-1][1]) if tensor.ndim]
+            return arrays_in(step.outputs(ready)[-1][1])
         with unvalidated():
             return [_parameter(each) for each in distributions_of(lambda: step.run(ready), heads)]
 

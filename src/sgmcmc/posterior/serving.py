@@ -2,32 +2,29 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Bernoulli, Categorical
+from torch.distributions import Bernoulli, Categorical, Distribution
 
 from sgmcmc.batches import arguments_for, is_tuple, refilled, rows_in, tensors_in
 from sgmcmc.errors import SettingError
 from sgmcmc.flavours import LightningModule
 from sgmcmc.functional import (
-    TURNS,
     Tensors,
     call_with,
-    eval_mode,
     moved_to,
     over_samples,
     seeded,
     standing_in,
     twin,
-    uncompiled,
 )
 from sgmcmc.model.bayesian import BayesianModule
-from sgmcmc.model.distributions import drawn, elementwise, unvalidated
+from sgmcmc.model.distributions import drawn, elementwise
 from sgmcmc.model.likelihoods import FromFunction, Likelihood
 from sgmcmc.posterior.facts import LINKS, Facts
 from sgmcmc.posterior.listening import until_call
@@ -67,8 +64,9 @@ class PosteriorModule(LightningModule):
         own = likelihood is not None and likelihood is getattr(module, "likelihood", None)
         self.likelihood: Any = self.module.likelihood if own else likelihood
         self._links = {} if is_function else facts.layers
-        if not (self._links or (likelihood and has_method(module, "forward"))):
-            raise SettingError(f"No layer's output is known to be what the loss scores. {NEEDS_LIKELIHOOD}")
+        self._by_output = bool(self._links or (likelihood and has_method(module, "forward")))
+        if not (self._by_output or has_method(module, "training_step")):
+            raise SettingError(NEEDS_LIKELIHOOD)
         self._facts, self._sampled, self.verdict = facts, sampled, verdict
         self._names = {"samples": list(samples), "fixed": list(fixed)}
         for kind, tensors in [("samples", samples), ("fixed", fixed)]:
@@ -79,8 +77,9 @@ class PosteriorModule(LightningModule):
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         """Takes what the module's `forward` takes; if it has none, a batch with or without its targets."""
-        if not has_method(self.module, "forward"):
-            return self._by_step(*arguments, **keywords)
+        if not (self._by_output and has_method(self.module, "forward")):
+            batch = keywords or (arguments if arguments[1:] else arguments[0])
+            return self._by_step(batch) if self._by_output else self._by_loss(batch)
         if len(arguments) == 1 and not (
             keywords or torch.is_tensor(arguments[0]) or isinstance(self.module, BayesianModule)
         ):
@@ -91,6 +90,8 @@ class PosteriorModule(LightningModule):
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         if has_method(self.module, "predict_step"):
             return self._own_step("predict_step", batch, batch_idx, dataloader_idx)
+        if not self._by_output:
+            return self._by_loss(batch)
         if self._links and self._facts.prepares is not False:
             return self._by_step(batch)
         return self(inputs_in(self.module, batch) if is_tuple(batch) else batch)
@@ -129,7 +130,7 @@ class PosteriorModule(LightningModule):
         with self._running(batch):
             batch = Step(self.module, (), name).transferred(batch)
             run = lambda: self._own_hook(name, *(refilled(batch, tensors_in(batch)), *indices)[:count])  # noqa: E731
-            if (known := self._averages(run, rows_in(batch))) is not None:
+            if self._by_output and (known := self._averages(run, rows_in(batch))) is not None:
                 return known[1]
         fault = f"The module's {name} does not call the layer whose output is averaged, so it would use one sample"
         if name == "predict_step":
@@ -143,6 +144,17 @@ class PosteriorModule(LightningModule):
         with self._running(batch):
             batch = step.transferred(self._facts.completed(batch)[0])
         return self._served(partial(step.output, batch, (layer_named(self.module, name), count)), batch)
+
+    def _by_loss(self, batch: Any) -> Any:
+        """Where no layer's output is the prediction, the average is that of the loss's own distributions."""
+        with self._running(batch):
+            route = Route(self.module, batch, "predict", self.likelihood, self._facts, self._sampled)
+            (call,) = call_with(route.module, self._held("fixed"), partial(route.calls, batch))
+            each = self._under_samples(
+                lambda: list(map(self._summary, call.distributions())), rows_in(batch), route.module
+            )
+        means = [LINKS[link][1](values.mean(0)) for head in each for link, values in head.items()]
+        return tuple(means) if means[1:] else means[0]
 
     def _served(self, function: Callable[[], Any], inputs: Any) -> Any:
         with self._running(inputs):
@@ -183,7 +195,9 @@ class PosteriorModule(LightningModule):
         return None
 
     def _predictive(self, output: Any) -> Tensors:
-        distribution = self.likelihood.distribution(self.likelihood.taken_from(output))
+        return self._summary(self.likelihood.distribution(self.likelihood.taken_from(output)))
+
+    def _summary(self, distribution: Distribution) -> Tensors:
         if isinstance(core := elementwise(distribution), Bernoulli):
             return {"sigmoid": core.probs}
         if isinstance(core, Categorical):
@@ -209,11 +223,9 @@ class PosteriorModule(LightningModule):
     def _under_samples(self, function: Callable[[], Any], rows: int, module: nn.Module | None = None) -> Any:
         return over_samples(module or self.module, self._held("samples"), self._held("fixed"), function, rows)
 
-    @contextmanager
-    def _running(self, inputs: Any) -> Iterator[None]:
+    def _running(self, inputs: Any) -> AbstractContextManager:
         tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(inputs))
-        with TURNS, eval_mode(self.module), uncompiled(), unvalidated(), torch.set_grad_enabled(tracked):
-            yield
+        return self._facts.running(self.module, gradients=tracked)
 
     def _held(self, kind: str) -> Tensors:
         return {name: self.get_buffer(f"{kind}_{index}") for index, name in enumerate(self._names[kind])}

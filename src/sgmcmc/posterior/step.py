@@ -73,6 +73,10 @@ class Step:
         if self._data is not None:
             self._data.trainer = self._quiet["_trainer"]
 
+    @property
+    def has_data_hooks(self) -> bool:
+        return any(has_method(self._data, hook) for hook in HOOKS)
+
     def silence(self) -> None:
         """For good, since a shortcut calls the network outside `run`."""
         vars(self.module).update(self._quiet)

@@ -12,8 +12,7 @@ from torch import Tensor
 from sgmcmc.batches import rows_in, tensors_in
 from sgmcmc.engine.weights import Weights
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import Tensors, call_with, evaluating, like_own, over_samples, seeded, uncompiled
-from sgmcmc.model.distributions import unvalidated
+from sgmcmc.functional import Tensors, call_with, like_own, over_samples, seeded
 from sgmcmc.model.likelihoods import Likelihood
 from sgmcmc.posterior.applying import RESULTS, Application
 from sgmcmc.posterior.calls import Call, OfHeads, OfLoss
@@ -42,11 +41,11 @@ class Evaluation:
         self._targets: list[Tensor] = []
         self._sizes: list[int] = []  # Of each call's results under one sample.
         self._count, self._is_partial = 0, False  # Of the batches in the running average.
-        with evaluating(weights.module), uncompiled(), seeded(0):
+        with facts.running(weights.module), seeded(0):
             if (first := next(iter(batches), None)) is None:
                 raise SettingError("The validation loader is empty.")
             self._route = Route(weights.module, first, "judge", likelihood, facts, list(weights.parameters))
-        with evaluating(self._route.module), uncompiled(), unvalidated(), seeded(0):
+        with facts.running(self._route.module), seeded(0):
             call_with(self._route.module, self._present(weights.position, stacked=False), self._survey)
 
     @property
@@ -134,7 +133,7 @@ class Evaluation:
         """Returns the traced data's NLLs, [sample, datum]."""
         module, count, place = self._route.module, len(next(iter(samples.values()))), 0
         trace: list[Tensor] = []
-        with evaluating(module), uncompiled(), unvalidated(), seeded(0):
+        with self._route.facts.running(module), seeded(0):
             for call, size in zip(self._calls(), self._sizes, strict=False):
                 rows, most = max(rows_in(call.inputs), (call.numbers() + size) // 32), max(1, RESULTS // max(size, 1))
                 traced, wanted = [], TRACED - sum(part.shape[1] for part in trace)

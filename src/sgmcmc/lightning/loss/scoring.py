@@ -1,7 +1,7 @@
 """What scoring needs to know of a loss; and a likelihood that scores a run must be the one that the run samples."""
 
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -18,7 +18,6 @@ from sgmcmc.lightning.loss.reading import Reading, apply_factors
 from sgmcmc.lightning.loss.rule import Rule
 from sgmcmc.lightning.loss.trial import Trial
 from sgmcmc.lightning.rows import Rows
-from sgmcmc.model.distributions import unvalidated
 from sgmcmc.posterior.calls import OfOutput
 from sgmcmc.posterior.facts import Facts, find_facts
 from sgmcmc.posterior.heads import Divisor, Head
@@ -36,18 +35,23 @@ def step_facts(reading: Reading | None) -> dict[str, Any] | None:
     owners = [module, reading.trial.trainer.datamodule]
     if rows.transferred and any(has_method(owner, hook) for owner in owners for hook in HOOKS):
         return None  # What the batch was before these hooks is not known.
+    halved = any(parameter.element_size() == 2 for parameter in module.parameters())
+    autocast = (
+        {"bf16-mixed": "bfloat16", "16-mixed": "float16"}.get(reading.trial.trainer.precision) if halved else None
+    )
     few = rows.batch_size if rows.transferred else min(rows.batch_size, FEW_ROWS)
     # Noise, so that a layer that starts at zero hides no input.
     with evaluating(module), seeded(0):
         sampled = {name: p + 0.01 * torch.randn_like(p) for name, p in module.named_parameters() if p.requires_grad}
     methods = [method for method in METHODS if has_method(module, method)]
     for method, count in product(methods, dict.fromkeys([few, rows.batch_size])):
-        with suppress(Exception), evaluating(module), unvalidated(), seeded(0):
+        with suppress(Exception), Facts(autocast=autocast).running(module), seeded(0):
             indices, step = rows.indices[:count], Step(module, list(sampled), method, "terms")
             batch = rows.collate(rows.load(indices))
             if not step.is_random(step.transferred(batch)):
                 step.divisor = step.divisor and _divisor(reading, indices, step.heads(step.transferred(batch)))
-                return asdict(call_with(module, sampled, partial(find_facts, step, batch, len(indices))))
+                facts = call_with(module, sampled, partial(find_facts, step, batch, len(indices)))
+                return asdict(replace(facts, autocast=autocast))
     return None
 
 
