@@ -6,6 +6,7 @@ defaults:
 
 budget: 100  # epochs, shared among a method's chains
 tuned:
+  network_std: 0.5  # one posterior for all
   epochs: ${share:${budget},${sampler.chains}}
 hydra:
   mode: MULTIRUN

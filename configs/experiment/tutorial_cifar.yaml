@@ -5,7 +5,7 @@ defaults:
 
 figure: tutorial_cifar
 data: { batch_size: 32 }
-tuned: { epochs: 100 }
+tuned: { epochs: 100, prior_std: 0.1 }
 sampler:
   kernel: { lr: 0.1 }
   schedule: { shape: linear, floor: 0.01, cycles: 4, exploration: 0.0 }

@@ -13,5 +13,5 @@ tuned:
   steps: 20000
   chains: 4
   missing: fill
-  prior_std: 0.5
+  prior_std: ${oc.select:tuned.network_std,0.5}
   lr: { sgd: 0.001, sgd_momentum: 0.0003 }

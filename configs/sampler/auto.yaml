@@ -4,6 +4,8 @@ defaults:
   - parts/sampler
   - override /sampler.schedule: null
 
+tuned:
+  network_std: auto  # for a network that has no scales of its own
 sampler:
   chains: null
   kernel:

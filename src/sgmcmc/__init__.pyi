@@ -13,6 +13,7 @@ from .errors import SgmcmcError as SgmcmcError
 from .errors import VerdictWarning as VerdictWarning
 from .kernels import BAOAB as BAOAB
 from .kernels import HMC as HMC
+from .kernels import MCLMC as MCLMC
 from .kernels import SGD as SGD
 from .kernels import SGHMC as SGHMC
 from .kernels import SGLD as SGLD

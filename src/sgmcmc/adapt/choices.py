@@ -9,6 +9,8 @@ from sgmcmc.model.layers import is_deep
 
 LAPLACE_LIMIT = 500  # Parameters, up to which the Hessian is worth its cost.
 KRONECKER_LIMIT = 200_000  # Numbers of all chains together, up to which that mass is known to repay its slower steps.
+NETWORK_ERROR = 0.01  # MCLMC's energy error for each parameter, where the user gives none.
+MICROCANONICAL_STEPS = 1000  # A shorter run's warm-up may not find a start.
 KRONECKER_STEPS = 3000  # A shorter run's warm-up may not settle it.
 
 
@@ -41,6 +43,12 @@ def usual_chains(size: int, batch_size: int, identifiable: bool) -> int:
     return 4 if size * batch_size > 2**15 and not identifiable else 16
 
 
-def usual_batch_size(rows: int, size: int) -> int:
-    """For a small model. Exact gradients allow steps so much larger that they repay a good deal of work."""
-    return rows if rows * (size + 20) <= 2**23 else 1024
+def microcanonical_chains(size: int, rows: int) -> int:
+    """A network's chains find different modes, which is worth more than the same steps in one chain."""
+    return 8 if size * rows <= 2**21 else 4 if size <= BATCHED_SIZE else 1
+
+
+def usual_batch_size(rows: int, size: int, network: bool = False) -> int:
+    """Exact gradients allow steps so much larger that they repay a good deal of work."""
+    most, otherwise = (2**21, 128) if network else (2**23, 1024)
+    return rows if rows * (size + 20) <= most else otherwise

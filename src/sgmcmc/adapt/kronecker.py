@@ -44,14 +44,18 @@ def kronecker_bytes(weights: Weights) -> int:
     return numbers * len(weights.position) * weights.position.element_size()
 
 
-def unit_mass(weights: Weights) -> Changes:
-    """The coordinates to start from, which have their final shapes so that steps can be recorded."""
+def unit_basis(weights: Weights) -> Basis:
     position, (layout, sizes) = weights.position, zip(*layers(weights), strict=True)
     left, right = (
         [torch.eye(size).to(position).repeat(len(position), 1, 1) if size else None for size in side]
         for side in zip(*sizes, strict=True)
     )
-    return Changes(root=torch.ones_like(position), basis=Basis(list(layout), left, right))
+    return Basis(list(layout), left, right)
+
+
+def unit_mass(weights: Weights) -> Changes:
+    """The coordinates to start from, which have their final shapes so that steps can be recorded."""
+    return Changes(root=torch.ones_like(weights.position), basis=unit_basis(weights))
 
 
 def basis_of(step: Step) -> Basis:

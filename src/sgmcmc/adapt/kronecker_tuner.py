@@ -17,7 +17,7 @@ from sgmcmc.adapt.mass import learned_mass
 from sgmcmc.adapt.tuner import BACK_OFF, Tuner, TunerState, next_multiple
 from sgmcmc.engine.listeners import Changes, Setup, Step
 from sgmcmc.engine.mass import Basis
-from sgmcmc.kernels import Auto
+from sgmcmc.kernels import MCLMC, Auto
 
 MOMENTUM = 0.99
 REACH = 1e-3  # The largest η·H, for the curvature that the prior and the gradient noise imply.
@@ -47,19 +47,21 @@ class KroneckerTuner(Tuner):
 
     state: KroneckerState
 
-    def __init__(self, kernel: Auto, batches: float) -> None:
+    def __init__(self, kernel: Auto | MCLMC, batches: float, control_variates: bool = False) -> None:
         super().__init__(kernel)
-        self.batches, self.state = batches, KroneckerState()
+        self.batches, self.control_variates, self.state = batches, control_variates, KroneckerState()
 
     def start(self, setup: Setup) -> Changes:
-        extra: dict[str, Tensor | float] = {"gradient_variance": torch.zeros_like(setup.weights.position)}
-        return replace(unit_mass(setup.weights), extra=extra, quiet_until=_descent_steps(setup))
+        names = ["gradient_variance", *["last_gradient"] * self._is_white(setup)]
+        extra: dict[str, Tensor | float] = {name: torch.zeros_like(setup.weights.position) for name in names}
+        extra |= {"tracking": 0.0} if self._is_white(setup) else {}
+        return replace(unit_mass(setup.weights), extra=extra, quiet_until=self._descent_steps(setup))
 
     def next_look(self, setup: Setup, step: int) -> int:
         """Every step of the descent, and enough pairs of the others."""
-        if step < _descent_steps(setup) or self.state.previous is not None:
+        if step < self._descent_steps(setup) or self.state.previous is not None:
             return step
-        return min(super().next_look(setup, step), next_multiple(step, _stride(setup)))
+        return min(super().next_look(setup, step), next_multiple(step, self._stride(setup)))
 
     def observe(self, setup: Setup, step: Step) -> Changes | None:
         if not math.isfinite(step.gradient.norm().item()):
@@ -68,13 +70,13 @@ class KroneckerTuner(Tuner):
             return back
         state, warm_up, changes = self.state, setup.plan.warm_up, Changes()
         gradient = self._measure(setup, step)
-        if step.number < _descent_steps(setup):
+        if step.number < self._descent_steps(setup):
             changes = Changes(position=self._descend(setup, step, gradient))
         if state.next_basis <= step.number < 0.8 * warm_up:
             state.next_basis = step.number + min(step.number, max(warm_up // BASES, 10))
             changes = replace(changes, basis=self._rotate(basis_of(step)))
         is_due = changes.basis or step.number >= state.next_update
-        if is_due and step.number + 1 >= _descent_steps(setup) and state.noise is not None:
+        if is_due and step.number + 1 >= self._descent_steps(setup) and state.moments.count > 1:
             state.next_update, state.descent = min(step.number + warm_up // UPDATES, warm_up - 1), {}
             steps = self._steps(setup, step, changes.basis or basis_of(step))
             changes = replace(steps, position=changes.position, basis=changes.basis)
@@ -94,7 +96,7 @@ class KroneckerTuner(Tuner):
     def _measure(self, setup: Setup, step: Step) -> Tensor:
         """Returns the gradient in the basis. The means forget fast at first, and more slowly in the second half."""
         state, warm_up = self.state, setup.plan.warm_up
-        stride = 1 if step.number < _descent_steps(setup) else _stride(setup)
+        stride = 1 if step.number < self._descent_steps(setup) else self._stride(setup)
         rate = min(3 * stride / max(step.number - warm_up / 2, warm_up / 10), 0.2)
         gradient = state.moments.add(basis_of(step), step.gradient, rate)
         if state.previous is not None:
@@ -104,7 +106,7 @@ class KroneckerTuner(Tuner):
         return gradient
 
     def _descend(self, setup: Setup, step: Step, gradient: Tensor) -> Tensor:
-        rate = min(1, 2 * (1 - step.number / _descent_steps(setup))) * BACK_OFF**self.state.retries
+        rate = min(1, 2 * (1 - step.number / self._descent_steps(setup))) * BACK_OFF**self.state.retries
         basis = basis_of(step)
         return basis.outward(descend(self.state.descent, basis.inward(step.position), gradient, rate))
 
@@ -124,12 +126,7 @@ class KroneckerTuner(Tuner):
         state, temperature, noise = self.state, setup.temperature, self.state.noise
         assert noise is not None and state.moments.squares is not None
         momentum = MOMENTUM if self.kernel.given_momentum is None else self.kernel.given_momentum
-        is_white = (
-            setup.target
-            and setup.target.order.independent
-            and not (setup.target.full_batch or setup.target.state.anchor)
-        )
-        heat, discount = (HEAT, 1.0) if is_white else (UNSURE_HEAT, UNSURE_DISCOUNT)
+        heat, discount = (HEAT, 1.0) if self._is_white(setup) else (UNSURE_HEAT, UNSURE_DISCOUNT)
         prior = basis.squared().inward(setup.potential.prior_curvature(step.position))
         curvature = learned_mass("diagonal", noise / self.batches, setup.weights, prior, floor=1e-4)
         # The exact gradient's variance is T·H, which shows only where it stands well clear of the noise.
@@ -142,10 +139,12 @@ class KroneckerTuner(Tuner):
         extra: dict[str, Tensor | float] = {"momentum": momentum, "gradient_variance": discount * noise * inverse_mass}
         return Changes(size, inverse_mass.sqrt(), extra=extra)
 
+    def _is_white(self, setup: Setup) -> bool:
+        target = setup.target
+        return bool(target and target.order.independent and not (target.full_batch or self.control_variates))
 
-def _descent_steps(setup: Setup) -> int:
-    return setup.plan.warm_up // DESCENT
+    def _descent_steps(self, setup: Setup) -> int:
+        return setup.plan.warm_up // DESCENT
 
-
-def _stride(setup: Setup) -> int:
-    return max(1, setup.plan.warm_up // PAIRS)
+    def _stride(self, setup: Setup) -> int:
+        return max(1, setup.plan.warm_up // PAIRS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from sgmcmc.engine.listeners import Adapter, Changes, Setup, Step
-from sgmcmc.kernels import Auto
+from sgmcmc.kernels import MCLMC, Auto
 
 DAMPING = 1.5  # Friction over frequency, a little under critical.
 LEAST_FRICTION = 0.02  # With a longer memory, networks train badly.
@@ -64,7 +64,7 @@ class Tuner(Adapter):
 
     state: TunerState
 
-    def __init__(self, kernel: Auto) -> None:
+    def __init__(self, kernel: Auto | MCLMC) -> None:
         self.kernel, self.state = kernel, TunerState()
 
     def settings(self, setup: Setup, geometry: Geometry) -> Changes:

@@ -19,7 +19,7 @@ from sgmcmc.cli.trainers import build_trainer, ranks_to_start
 from sgmcmc.data.table import Table
 from sgmcmc.errors import StoreError
 from sgmcmc.flavours import Callback, quiet_lightning
-from sgmcmc.model.layers import has_hidden_units
+from sgmcmc.model.layers import has_hidden_units, random_layers
 from sgmcmc.runs import files
 
 
@@ -70,8 +70,9 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
 def _batch_size(config: configs.Config, module: Any, table: Table) -> int:
     """Named samplers' step sizes suit the table's usual one. The choice is stored, so a resumed run keeps it."""
     size = sum(parameter.numel() for parameter in module.parameters())
-    if configs.is_left_to_auto(config) and not has_hidden_units(module):
-        return usual_batch_size(len(table.splits["train"]), size)
+    if configs.is_left_to_auto(config):
+        rows = len(table.splits["train"])
+        return usual_batch_size(rows, size, has_hidden_units(module)) if not random_layers(module) else table.batch_size
     return table.batch_size
 
 

@@ -120,8 +120,8 @@ class Chain:
             random = self._random.manual_seed(self._seeds[state.step])
             state.kernel.momentum.normal_(generator=random).mul_((size * self.setup.temperature).sqrt())
         # Momentum lags a step size that is falling to zero, which would read as heat.
-        probing = hot and (state.step + 1) % self.every == 0 and self.scale(state.step) > 0.05 and not kernel.proposes
-        if probing:
+        probing = hot and (state.step + 1) % self.every == 0 and self.scale(state.step) > 0.05
+        if probing := probing and not (kernel.proposes and kernel.correction):
             counts, before = state.step >= self.setup.plan.warm_up, state.kernel.position.clone()
             if self._centred and not (counts and state.readings.centre is not None):
                 state.readings.centre = state.position.mean(0)

@@ -31,9 +31,8 @@ class Potential:
         self._names, self._sizes = names[first:stop], weights.sizes[first:stop]
         self._covered = slice(sum(weights.sizes[:first]), sum(weights.sizes[:stop]))
         mean, precision = (self._joined({name: form[part] for name, form in forms.items()}) for part in (0, 1))
-        self.precision = (
-            precision.expand(len(position), sum(self._sizes)).clone() if laws or self.learned else precision
-        )
+        shape = len(position) if laws else 1, sum(self._sizes)
+        self.precision = precision.expand(shape).clone() if laws or self.learned else precision
         precisions = position.new_tensor([[law.precision for law in self.gibbs_laws.values()]] * len(position))
         self.state = PriorState(mean if mean.any() else None, precisions)
 
@@ -62,6 +61,12 @@ class Potential:
         for layers in self._learning if self.state.scales else []:
             text = text.replace("std='auto'", f"std={tuple(next(scales) for _ in layers)}", 1)
         return text
+
+    def offsets(self, position: Tensor) -> Tensor:
+        """From the Gaussian priors' means, at every coordinate."""
+        offsets = position.clone()
+        offsets[:, self._covered] = self._offsets(position)
+        return offsets
 
     def prior_curvature(self, position: Tensor) -> Tensor:
         """The whole prior's curvature at every coordinate: exact for Gaussians, and estimated for the rest."""

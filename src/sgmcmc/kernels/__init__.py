@@ -6,6 +6,7 @@ from sgmcmc.kernels.baoab import BAOAB
 from sgmcmc.kernels.base import Kernel, Outcome, State
 from sgmcmc.kernels.corrected import CorrectedKernel, Target
 from sgmcmc.kernels.hmc import HMC, NaiveSGHMC
+from sgmcmc.kernels.mclmc import MCLMC
 from sgmcmc.kernels.metropolis import Metropolis
 from sgmcmc.kernels.sghmc import SGD, SGHMC
 from sgmcmc.kernels.sgld import SGLD
@@ -14,6 +15,7 @@ from sgmcmc.kernels.sgnht import SGNHT
 __all__ = [
     "BAOAB",
     "HMC",
+    "MCLMC",
     "SGD",
     "SGHMC",
     "SGLD",

@@ -45,19 +45,32 @@ class AdjustedLangevin(Kernel):
 
     def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> Outcome:
         assert state.energy is not None
-        extra, energy, retention = state.extra, state.energy.unsqueeze(1), state.extra["momentum"]
-        before, after = extra["first_momentum"], state.momentum - extra["step"] / 2 * gradient
-        kinetic_rise = ((after - before) * (after + before)).sum(1, keepdim=True) / 2
+        extra, energy, before = state.extra, state.energy.unsqueeze(1), state.extra["first_momentum"]
+        after, kinetic_rise = self.finish_step(state, gradient, temperature)
         error = ((energy - extra["energy"]).to(gradient) + kinetic_rise) / temperature
         error = torch.where(extra["step"] == 0, 0, error.nan_to_num(math.inf, math.inf, math.inf))
-        threshold = (extra["threshold"] + 1.02 + (1 - retention) / 2) % 2 - 1
-        accepted = threshold.abs().log() < -error
-        extra["threshold"].copy_(torch.where(accepted, threshold * error.exp(), threshold))
+        accepted, chance = self.judge(state, error, temperature)
         for name, proposed in [("point", state.position), ("gradient", gradient), ("energy", energy)]:
             extra[name].copy_(torch.where(accepted, proposed, extra[name]))
-        kept = torch.where(accepted, after, -before)
+        kept, retention = torch.where(accepted, after, -before), extra["momentum"]
         before.copy_(retention * kept + ((1 - retention**2) * temperature).sqrt() * noise)
         step = extra["step"].copy_(step_size.sqrt() * extra["scale"])
-        state.momentum.copy_(before - step / 2 * extra["gradient"])
+        state.momentum.copy_(self.begin_step(state, temperature))
         state.position.copy_(extra["point"] + step * state.momentum)
-        return Outcome((-error[:, 0]).clamp_max(0).exp(), error[:, 0])
+        return Outcome(chance[:, 0], error[:, 0])
+
+    def begin_step(self, state: State, temperature: Tensor) -> Tensor:
+        """The momentum after the first half kick."""
+        return state.extra["first_momentum"] - state.extra["step"] / 2 * state.extra["gradient"]
+
+    def finish_step(self, state: State, gradient: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+        """The momentum after the second half kick, and the rise in kinetic energy over the whole step."""
+        before, after = state.extra["first_momentum"], state.momentum - state.extra["step"] / 2 * gradient
+        return after, ((after - before) * (after + before)).sum(1, keepdim=True) / 2
+
+    def judge(self, state: State, error: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+        """Which proposals are accepted, and what their chance was."""
+        threshold = (state.extra["threshold"] + 1.02 + (1 - state.extra["momentum"]) / 2) % 2 - 1
+        accepted = threshold.abs().log() < -error
+        state.extra["threshold"].copy_(torch.where(accepted, threshold * error.exp(), threshold))
+        return accepted, (-error).clamp_max(0).exp()

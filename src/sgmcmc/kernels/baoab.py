@@ -17,13 +17,13 @@ class BAOAB(Kernel):
         self.momentum = momentum
 
     def update(self, state: State, gradient: Tensor, step_size: Tensor, temperature: Tensor, noise: Tensor) -> None:
-        momentum = self.retention(state)
+        momentum = self.retention(state, step_size, temperature)
         # In all, a kick moves θ by (1 + μ) / 2 times as much as injected noise of its size does.
         sd = injected_sd(state, (1 - momentum**2) * step_size * temperature, step_size * (1 + momentum) / 2)
         state.position.add_(state.momentum.addcmul_(gradient, step_size, value=-1), alpha=0.5)
         state.position.add_(state.momentum.mul_(momentum).addcmul_(noise, sd), alpha=0.5)
 
-    def retention(self, state: State) -> Tensor | float:
+    def retention(self, state: State, step_size: Tensor, temperature: Tensor) -> Tensor | float:
         """μ"""
         return self.momentum
 

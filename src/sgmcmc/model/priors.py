@@ -38,8 +38,8 @@ class Prior:
         """
         return None
 
-    def gaussian_forms(self, initial: "Mapping[str, Tensor]") -> "dict[str, Any] | None":
-        """`as_gaussian` for all the tensors that this prior covers, unless one has no such form."""
+    def gaussian_forms(self, initial: "Mapping[str, Tensor]", covered: Sequence[str] = ()) -> "dict[str, Any] | None":
+        """`as_gaussian` for all sampled tensors, unless one has no such form. `covered` names the frozen ones too."""
         forms = {name: self.as_gaussian(tensor) for name, tensor in initial.items()}
         return None if None in forms.values() else forms
 
@@ -91,14 +91,15 @@ class Gaussian(Prior):
             self.std, float
         ) else fan_in
 
-    def gaussian_forms(self, initial: "Mapping[str, Tensor]") -> dict[str, Any] | None:
+    def gaussian_forms(self, initial: "Mapping[str, Tensor]", covered: Sequence[str] = ()) -> dict[str, Any] | None:
         if not isinstance(self.std, tuple):
             return super().gaussian_forms(initial)
-        if len(layers := layers_of(initial)) != len(self.std):
+        layers = layers_of(covered if len(layers_of(covered)) == len(self.std) else initial)
+        if len(layers) != len(self.std):
             names = ", ".join(layer[0].removeprefix("network.") for layer in layers)
             raise SettingError(f"The prior has {len(self.std)} stds for {len(layers)} layers: {names}.")
         stds = {name: std for layer, std in zip(layers, self.std, strict=True) for name in layer}
-        return {name: replace(self, std=std).as_gaussian(initial[name]) for name, std in stds.items()}
+        return {name: replace(self, std=stds[name]).as_gaussian(tensor) for name, tensor in initial.items()}
 
 
 def layers_of(names: Iterable[str]) -> list[list[str]]:

@@ -32,7 +32,12 @@ class Display:
         batch = f" in batches of {workload.batch_size}" if workload.batch_size else ""
         if workload.rows not in (None, workload.num_data):
             batch = f" terms, from {workload.rows:,} rows{batch}"
-        method = [repr(settings.kernel) + " with an accept step" * (run.tuning == "adjusted"), repr(plan.schedule)]
+        forms: dict[str | None, str] = {
+            "adjusted": " with an accept step",
+            "microcanonical": f" as {run.chain.setup.kernel}",
+        }
+        form = "" if getattr(settings.kernel, "energy_error", None) else forms.get(run.tuning, "")
+        method = [repr(settings.kernel) + form, repr(plan.schedule)]
         method += [f"{settings.mass if isinstance(settings.mass, str) else 'given'} mass"] * (settings.mass is not None)
         method += ["control variates"] * bool(settings.control_variates)
         temperature = {0: "0 (optimisation)", 1.0: "1"}.get(settings.temperature)

@@ -8,7 +8,7 @@ from sgmcmc.engine.schedules import Constant, Cyclical
 from sgmcmc.engine.weights import Weights
 from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError
-from sgmcmc.kernels import Auto, CorrectedKernel
+from sgmcmc.kernels import MCLMC, Auto, CorrectedKernel
 from sgmcmc.posterior.verdict import PASS, SEPARATE_MODES
 from sgmcmc.sampling.settings import Settings
 
@@ -55,8 +55,8 @@ def make_plan(
         return Plan(schedule, max(steps - draws, 0), [(steps, draws)])
     # Each draw costs disk, and a pass over the held-out data.
     usual = 200 if identifiable else 24 if isinstance(schedule, Cyclical) else 40
-    if isinstance(settings.kernel, Auto) and not identifiable:
-        usual = min(200, max(24, steps // workload.steps_per_epoch))
+    if isinstance(settings.kernel, Auto | MCLMC) and not identifiable:
+        usual = min(200, max(40, 2 * steps // workload.steps_per_epoch))
     usual = min(usual, max(8, DISK // weights.position.nbytes))
     return Plan.new(schedule, steps, settings.burn_in, settings.samples, usual if settings.temperature else None)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sgmcmc.engine.readings import means
 from sgmcmc.engine.target import exact
+from sgmcmc.kernels.mclmc import EXACT_ERROR
 from sgmcmc.posterior.posterior import Posterior, labels
 from sgmcmc.posterior.verdict import UNRELIABLE, Findings, Judged
 from sgmcmc.sampling.run import Run
@@ -42,7 +43,7 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: lis
         cycles = len(posterior.runs[0].column("draw/cycle").unique())
         mixing = judged.findings(len(set(run.starts)) > 1, cycles, _faster(run))
     else:
-        mixing = Findings(doubts=["A network's convergence is judged on validation data: give the run some."])
+        mixing = Findings(doubts=["A network's convergence is judged on validation batches: give the run some."])
     own += _judge_proposals(diagnostics) if run.is_exact else Findings()
     # A few divergences may come from a steep wall, which hides nothing. The spread then decides.
     in_doubt = DIVERGENT_DOUBT < diagnostics.get("divergent", 0) <= DIVERGENT_ALARM and run.is_steady
@@ -52,7 +53,16 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: lis
         mixing.advice.append(f"There are {diagnostics['ess']:,.0f} effective draws, where {wanted:,} were wanted.")
     checks = {"starts": sorted(set(run.starts))[:4], "warnings": own.warnings, "doubts": own.doubts}
     shown = Findings(own.warnings) if mixing.warnings else own
-    return {"parameters": parameters, "diagnostics": diagnostics, **(mixing + shown).summary(), "checks": checks}
+    verdict = (mixing + shown).summary()
+    if (error := getattr(run.chain.setup.kernel, "energy_error", None) or 0) > EXACT_ERROR and not own.warnings:
+        text = (
+            f"The step's energy error of {error:g} explores quickly, and leaves a bias of unknown size. A pass needs "
+            f"at most {EXACT_ERROR:g}: use sampler=mclmc sampler.kernel.energy_error={EXACT_ERROR:g}, and run longer."
+        )
+        advice = [text, *verdict["warnings"], *verdict["advice"]]
+        verdict = {"verdict": "approximate: MCLMC with a large step", "warnings": [], "advice": advice}
+        checks["doubts"] = [text, *own.doubts]
+    return {"parameters": parameters, "diagnostics": diagnostics, **verdict, "checks": checks}
 
 
 def _judge_law(
@@ -88,9 +98,11 @@ def judged_draws(run: Run, posterior: Posterior, trace: Tensor | None) -> Judged
 def _readings(run: Run) -> dict[str, float]:
     readings = run.chain.state.readings
     sums = dict(readings.overall)
-    if run.weights.size < MANY and sums.get("configurational", (0, 0))[1] < FEW_READINGS:
+    is_noisy = run.tuning == "microcanonical" or sums.get("configurational", (0, 0))[1] < FEW_READINGS
+    if run.weights.size < MANY and is_noisy:
         sums.pop("configurational", None)
-    return {f"{name}_temperature": value for name, value in means(sums).items()} | readings.rates()
+    rates = {} if run.tuning == "microcanonical" else readings.rates()
+    return {f"{name}_temperature": value for name, value in means(sums).items()} | rates
 
 
 def _faster(run: Run) -> str:

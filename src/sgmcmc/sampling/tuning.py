@@ -11,11 +11,14 @@ from sgmcmc.adapt.gradient_noise import LearnNoise
 from sgmcmc.adapt.kronecker import LearnKronecker
 from sgmcmc.adapt.kronecker_tuner import KroneckerTuner
 from sgmcmc.adapt.mass import LearnMass
+from sgmcmc.adapt.microcanonical import EnergyTuner, MicrocanonicalMass
 from sgmcmc.adapt.online import OnlineTuner
+from sgmcmc.adapt.scales import LearnScales
 from sgmcmc.engine.listeners import Adapter
 from sgmcmc.engine.potential import Potential
 from sgmcmc.engine.schedules import Constant, Cyclical
-from sgmcmc.kernels import AdjustedLangevin, Auto, Kernel
+from sgmcmc.kernels import MCLMC, AdjustedLangevin, Auto, Kernel
+from sgmcmc.model.layers import has_hidden_units, is_deep
 from sgmcmc.model.priors import Gaussian, Prior
 from sgmcmc.sampling.planning import first_horizon
 from sgmcmc.sampling.settings import Settings
@@ -25,33 +28,40 @@ if TYPE_CHECKING:  # A run calls these in turn while it is being built.
 
 
 def default_prior(run: "Run", saved: dict[str, Any]) -> Prior:
-    return Gaussian()
+    """Where the user names none."""
+    learns = (
+        "std='auto'" in saved["identity"]["prior"]
+        if saved
+        else run.automatic and is_deep(run.module) and has_hidden_units(run.module)
+    )
+    return Gaussian("auto" if learns else 1.0)
 
 
 def usual_chains(run: "Run", size: int) -> int:
-    if not (run.automatic and run.is_resident):
+    if not (finds_start(run) and run.is_resident):
         return 1
+    if not run.identifiable and run.workload.batches == 1:
+        return choices.microcanonical_chains(size, run.workload.batch_size or 1)
     return choices.usual_chains(size, run.workload.batch_size or 1, run.identifiable)
 
 
 def with_mass(run: "Run", saved: dict[str, Any]) -> Settings:
-    """A Kronecker mass sets each direction's step, so none of the user's may be given."""
-    settings, kernel = run.settings, run.settings.kernel
-    if not isinstance(kernel, Auto) or settings.mass is not None:
+    settings = run.settings
+    if settings.mass is not None or not finds_start(run):
         return settings
     if saved:
         suits = saved["method"]["mass"] == "kronecker"
+    elif isinstance(settings.kernel, MCLMC) or _suits_microcanonical(run):
+        suits = not run.identifiable
     else:
         steps, numbers = first_horizon(settings, run.workload, quick=False), run.weights.position.numel()
-        suits = _is_left_open(settings) and kernel.given_momentum is None and run.is_resident
-        suits &= not (run.identifiable or run.chance)
-        suits &= choices.suits_kronecker(run.module, numbers, run.workload.batches, steps)
+        suits = _sets_own_steps(run) and choices.suits_kronecker(run.module, numbers, run.workload.batches, steps)
     return replace(settings, mass="kronecker") if suits else settings
 
 
 def finds_start(run: "Run") -> bool:
     """Whether the warm-up can bring the chains in from afar."""
-    return run.automatic
+    return isinstance(run.settings.kernel, Auto | MCLMC)
 
 
 def laplace(run: "Run", potential: Potential) -> Laplace | None:
@@ -65,8 +75,12 @@ def laplace(run: "Run", potential: Potential) -> Laplace | None:
 def choose(run: "Run", laplace: Laplace | None) -> str | None:
     """The name of the warm-up's tuner."""
     settings = run.settings
+    if isinstance(settings.kernel, MCLMC):
+        return "adjusted" if settings.kernel.correction and run.identifiable else "microcanonical"
     if not run.automatic:
         return None
+    if _suits_microcanonical(run) and run.is_steady and settings.learned_mass == "kronecker":
+        return "microcanonical"
     if settings.learned_mass == "kronecker":
         return "kronecker"
     learned = settings.mass is None or settings.learned_mass in ("diagonal", "dense")
@@ -93,26 +107,42 @@ def completed(run: "Run", saved: dict[str, Any], steps: int) -> Settings:
 
 
 def kernel(run: "Run") -> Kernel:
-    return AdjustedLangevin() if run.tuning == "adjusted" else run.settings.kernel
+    given = run.settings.kernel
+    if run.tuning == "microcanonical":
+        return MCLMC(getattr(given, "energy_error", None) or choices.NETWORK_ERROR)
+    return AdjustedLangevin() if run.tuning == "adjusted" and run.automatic else given
 
 
 def adapters(run: "Run", potential: Potential, laplace: Laplace | None) -> list[Adapter]:
     settings, kernel, mass = run.settings, run.settings.kernel, run.settings.learned_mass
     found: list[Adapter] = [LearnKronecker() if mass == "kronecker" else LearnMass(mass)] if mass else []
-    if isinstance(kernel, Auto):
+    if run.tuning == "microcanonical":
+        assert isinstance(kernel, Auto | MCLMC)
+        found = [MicrocanonicalMass(kernel, 1)] if mass == "kronecker" else [] if laplace else found
+        found.append(EnergyTuner(laplace, width=not laplace and mass != "kronecker"))
+    elif isinstance(kernel, MCLMC):
+        found = [AdjustedTuner(laplace, None, mass)]
+    elif isinstance(kernel, Auto):
         tuners = {
             "adjusted": AdjustedTuner(laplace, kernel.given_momentum, mass),
             "gaussian": GaussianTuner(kernel, laplace, settings.control_variates),
             "online": OnlineTuner(kernel, mass, run.workload.batches, _style(run)),
-            "kronecker": KroneckerTuner(kernel, run.workload.batches),
+            "kronecker": KroneckerTuner(kernel, run.workload.batches, bool(settings.control_variates)),
         }
         found = [tuners[str(run.tuning)]]
     found += [LearnAnchor()] * bool(settings.control_variates and run.tuning != "gaussian")
+    found += [LearnScales(run.workload.batches)] * bool(potential.learned)
     return found + [LearnNoise()] * (kernel.noise_estimate == "fisher")
 
 
 def overrides(run: "Run") -> str:
     """What Auto settled on, as overrides that repeat it. An lr would rule out the accept step."""
+    learned = run.chain.state.prior.scales
+    scales = [f"model.prior.std=[{','.join(map(str, learned))}]"] * bool(learned)
+    if run.tuning == "microcanonical":
+        chains = len(run.weights.position)
+        error = f"sampler.kernel.energy_error={choices.NETWORK_ERROR}"
+        return " ".join(["sampler=mclmc", error, f"sampler.chains={chains}", *scales])
     chosen = {
         "kernel.lr": None if run.is_exact else f"{run.chain.lr:.3g}",
         "kernel.momentum": f"{run.momentum:.3g}",
@@ -120,7 +150,20 @@ def overrides(run: "Run") -> str:
         "control_variates": str(bool(run.chain.state.data.anchor)).lower(),
         "chains": len(run.weights.position),
     }
-    return " ".join(["sampler=auto", *(f"sampler.{key}={value}" for key, value in chosen.items() if value)])
+    return " ".join(["sampler=auto", *(f"sampler.{key}={value}" for key, value in chosen.items() if value), *scales])
+
+
+def _sets_own_steps(run: "Run") -> bool:
+    """Whether a network's tuner is free to give each direction its step."""
+    kernel = run.settings.kernel
+    is_free = isinstance(kernel, Auto) and kernel.given_momentum is None and _is_left_open(run.settings)
+    return is_free and run.is_resident and not (run.identifiable or run.chance)
+
+
+def _suits_microcanonical(run: "Run") -> bool:
+    steps = first_horizon(run.settings, run.workload, quick=False)
+    is_cheap = run.workload.batches == 1 and run.weights.position.numel() <= choices.KRONECKER_LIMIT
+    return _sets_own_steps(run) and is_deep(run.module) and is_cheap and steps >= choices.MICROCANONICAL_STEPS
 
 
 def _is_left_open(settings: Settings) -> bool:

@@ -64,9 +64,9 @@ class Ratings(BayesianModule):
         prior = Gaussian() if self.prior is None else self.prior
         if isinstance(prior, GaussianGamma):  # The mean of 1 / λ, given the table.
             return (prior.rate + table.square().sum() / 2) / max(prior.shape + table.numel() / 2 - 1, 0.5)
-        return (
-            torch.as_tensor(1 / prior.as_gaussian(table)[1]) if isinstance(prior, Gaussian) else table.square().mean()
-        )
+        if isinstance(prior, Gaussian) and (isinstance(prior.std, float) or prior.std == "fan_in"):
+            return torch.as_tensor(1 / prior.as_gaussian(table)[1])
+        return table.square().mean()
 
 
 class _WithLatentVariance(distributions.Normal):

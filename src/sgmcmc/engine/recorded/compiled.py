@@ -10,6 +10,7 @@ from sgmcmc.engine.recorded.rehearsal import record
 from sgmcmc.engine.recorded.rewrites import TINY, rewrites
 from sgmcmc.engine.recorded.steps import RecordedSteps
 from sgmcmc.engine.target import ResidentTarget
+from sgmcmc.functional import BATCHED_SIZE
 
 COMPILING_SECONDS = 6
 UNROLLED, LONG = 8, 80_000  # In a tiny model's long run, one call takes several steps. That is slower to compile.
@@ -20,6 +21,8 @@ def pays(chain: Chain, target: ResidentTarget) -> bool:
     """From sizes and never from a clock, so that a resumed run decides alike."""
     for_rows = (1e-8 if target.full_batch else 1e-7) * target.order.batch_size  # All the data need no gathering.
     saved_seconds = 3.5e-4 + len(chain.state.position) * (3e-9 * target.weights.size + for_rows)
+    if chain.state.coordinates and (basis := chain.state.coordinates.basis):  # Many more small operations.
+        saved_seconds += 1e-4 * len(basis.layout) * (target.weights.size <= BATCHED_SIZE)
     layers = list(target.module.modules())
     if convolutions := [layer for layer in layers if isinstance(layer, nn.modules.conv._ConvNd)]:
         # These gain by the rewrites alone, and come out slower where those do not apply.

@@ -1,0 +1,89 @@
+"""Gaussian(std="auto"): what it learns, that it is then frozen, and what it pools with."""
+
+import ast
+import re
+
+import pytest
+import torch
+from helpers import Conjugate, assert_same_draws, class_loader, fit
+from torch import nn
+
+from sgmcmc import SGHMC, BayesianModule, Categorical, Gaussian, Normal, Posterior, SgmcmcError
+from sgmcmc.runs.store import Reader
+
+pytestmark = pytest.mark.filterwarnings("ignore:The verdict")
+
+
+def scales(directory="run"):
+    return ast.literal_eval(re.search(r"std=(\(.*?\))", Reader(directory).manifest["learned_prior"])[1])
+
+
+@pytest.mark.parametrize(
+    ("std", "kernel", "batch_size", "mass"),
+    [(0.1, None, 20, "kronecker"), (5.0, None, 20, "kronecker"), (0.2, None, 400, None), (0.1, SGHMC(2e-3), 50, None)],
+)
+def test_it_finds_the_scale_that_made_the_data_and_samples_under_it(std, kernel, batch_size, mass):
+    problem = Conjugate(size=400, outputs=100, sigma=1.0, prior_std=std)
+    module = BayesianModule(problem.network(), Normal(problem.sigma), Gaussian("auto"))
+    posterior = fit(
+        module, problem.loader(batch_size), kernel, steps=1200, burn_in=0.5, chains=2, mass=mass, samples=30
+    )
+    (found,) = scales()
+    assert abs(found / std - 1) < 3 / 400**0.5 + 0.05  # Three standard errors for 200 weights, and the rounding.
+    problem.precision = problem.x.T @ problem.x / problem.sigma**2 + torch.eye(2) / found**2
+    problem.mean = torch.linalg.solve(problem.precision, problem.x.T @ problem.y / problem.sigma**2).T
+    assert problem.matches(posterior, bias=0.06), problem.found
+    assert not problem.matches(posterior, temperature=1.3, bias=0.06)
+
+
+def network_run(prior, kernel=None, seed=0, **options):
+    torch.manual_seed(seed)
+    module = BayesianModule(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)), Categorical(), prior)
+    options = {"steps": 200, "chains": 2, "samples": 4, "seed": seed} | options
+    return fit(module, class_loader(), kernel, **options)
+
+
+def test_it_is_the_default_for_a_network_under_auto_alone():
+    network_run(None)
+    assert len(scales()) == 2
+    for name, arguments in {"given": [Gaussian()], "sghmc": [None, SGHMC(0.01)]}.items():
+        network_run(*arguments, directory=name)
+        manifest = Reader(name).manifest
+        assert manifest["target"]["prior"] == "Gaussian(std=1.0, mean=0.0)" and "learned_prior" not in manifest
+
+
+def test_other_scales_do_not_pool_and_the_printed_prior_does():
+    network_run(None, directory="first"), network_run(None, seed=1, directory="second")
+    with pytest.raises(SgmcmcError, match=re.escape(f"std={scales('first')}")):
+        Posterior.load("first", "second")
+    network_run(Gaussian(list(scales("first"))), seed=1, directory="third")
+    assert Posterior.load("first", "third").num_chains == 4
+
+
+class Stop(Exception):
+    pass
+
+
+@pytest.mark.parametrize("stop", [37, 150])
+def test_a_resumed_run_learns_the_same_scales(stop, monkeypatch):
+    whole = network_run(None, directory="whole")
+    from sgmcmc.engine.chain import Chain
+
+    advance = Chain.advance
+
+    def failing(chain):
+        if chain.step == stop:
+            raise Stop
+        advance(chain)
+
+    with monkeypatch.context() as patch, pytest.raises(Stop):
+        patch.setattr(Chain, "advance", failing)
+        patch.setattr("sgmcmc.lightning.resident.BLOCK_SECONDS", 0)
+        network_run(None, checkpoint_seconds=0)
+    assert_same_draws(whole, network_run(None, ckpt_path="run/resume.ckpt"))
+    assert scales() == scales("whole")
+
+
+def test_a_list_of_the_wrong_length_names_the_layers():
+    with pytest.raises(SgmcmcError, match=r"3 stds for 2 layers: 0\.weight, 2\.weight"):
+        network_run(Gaussian([1, 2, 3]))
