@@ -6,7 +6,7 @@ from numbers import Integral, Real
 
 
 class SgmcmcError(Exception):
-    """The command line shows these without a traceback."""
+    """The base class of this package's errors. The command line shows them without a traceback."""
 
 
 class SettingError(SgmcmcError, ValueError):
@@ -22,7 +22,7 @@ class StoreError(SgmcmcError):
 
 
 class DivergenceError(SgmcmcError):
-    """The chain has left the distribution for good."""
+    """The chain's weights or loss have blown up, and it will not come back. A smaller `lr` is the usual cure."""
 
 
 def check_number(
@@ -58,4 +58,4 @@ def check_unchanged(before: Mapping[str, object], now: Mapping[str, object]) -> 
 
 
 class VerdictWarning(UserWarning):
-    """Draws that are known not to be the Bayesian posterior's."""
+    """Given on using the draws of an `unreliable` run, or of one at another temperature than 1."""

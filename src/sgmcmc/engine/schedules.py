@@ -14,7 +14,11 @@ from sgmcmc.errors import SettingError, check_choice, check_count, check_number
 
 @dataclass(frozen=True, kw_only=True)
 class Constant:
-    """`lr` throughout. In every schedule, the first `warm_start` steps have no noise."""
+    """A step size of `lr` throughout: the default schedule, and the base class of the others.
+
+    Args:
+        warm_start: So many first steps have no noise, and so optimise.
+    """
 
     warm_start: int = 0
 
@@ -42,7 +46,13 @@ Schedule = Constant
 
 @dataclass(frozen=True)
 class Polynomial(Schedule):
-    """`lr · (1 + step / offset)^−power` (Welling and Teh 2011)."""
+    """A step size that decays as `lr · (1 + step / offset)^−power` (Welling and Teh 2011).
+
+    Args:
+        power: The decay's exponent. For the bias to vanish in the limit, it lies above 0.5 and at most at 1.
+        offset: The number of steps over which the decay sets in.
+        warm_start: So many first steps have no noise, and so optimise.
+    """
 
     power: float = 0.55
     offset: float = 1000.0
@@ -60,9 +70,17 @@ class Polynomial(Schedule):
 class Cyclical(Schedule):
     """In each cycle the step falls from `lr` towards `floor · lr` (Zhang et al. 2020).
 
-    The first `exploration` of a cycle keeps no draw, and has no noise unless `noise_throughout`.
-    That is on by default only for a model with Gibbs steps, which would take the shrunken weights for draws.
-    `cycle_steps`, if given, sets the cycles' length in place of their number.
+    Large steps carry the chain to another mode, and small ones sample it.
+
+    Args:
+        cycles: Their number in the run.
+        cycle_steps: Their length, in place of their number.
+        exploration: The first fraction of each cycle, which keeps no draw.
+        shape: Of the fall: "cosine" or "linear".
+        floor: The last step size of a cycle, as a fraction of `lr`.
+        noise_throughout: Whether exploration has noise too. By default only for a model with Gibbs steps, which would
+            take the shrunken weights for draws.
+        warm_start: So many first steps have no noise, and so optimise.
     """
 
     cycles: int = 4

@@ -186,8 +186,8 @@ class Normal(_OneScale):
     Args:
         sigma: A known σ; or None, for a σ that is sampled (as its logarithm) under a flat prior on σ > 0; or a torch
             distribution, as its prior; or a `GaussianGamma`, for a precision 1/σ² that Gibbs steps redraw.
-        offset: With `unit`, lets the network work on a standard scale.
-        unit: See `offset`.
+        offset: With `unit`, lets the network work on a standard scale: the targets' mean, say.
+        unit: The targets' scale, such as their sd.
     """
 
     def __init__(
@@ -212,7 +212,14 @@ class Normal(_OneScale):
 
 
 class StudentT(_OneScale):
-    """As `Normal`, with z from Student's t of `df` degrees of freedom, so that outliers pull the fit less."""
+    """target = offset + unit · (output + σ·z), with z from Student's t, so that outliers pull the fit less.
+
+    Args:
+        df: The degrees of freedom. The fewer, the heavier the tails.
+        sigma: A known σ; or a torch distribution, as its prior; or None, for a flat prior on σ > 0.
+        offset: With `unit`, lets the network work on a standard scale: the targets' mean, say.
+        unit: The targets' scale, such as their sd.
+    """
 
     def __init__(
         self, df: float = 4.0, sigma: float | Distribution | None = None, offset: float = 0.0, unit: float = 1.0
@@ -233,7 +240,9 @@ class StudentT(_OneScale):
 class Heteroscedastic(_InUnits):
     """A normal distribution whose sd varies: the output's last axis holds the means, then as many softplus⁻¹(sd).
 
-    `offset` and `unit` are as for `Normal`.
+    Args:
+        offset: With `unit`, lets the network work on a standard scale: the targets' mean, say.
+        unit: The targets' scale, such as their sd.
     """
 
     def extra_repr(self) -> str:
@@ -247,7 +256,11 @@ class Heteroscedastic(_InUnits):
 
 
 class Poisson(_Named):
-    """Counts, whose mean is `unit` · exp(output)."""
+    """Counts, whose mean and variance are `unit` · exp(output).
+
+    Args:
+        unit: A typical count, so that the network's output can stay near 0.
+    """
 
     def __init__(self, unit: float = 1.0) -> None:
         super().__init__()
@@ -265,6 +278,9 @@ class NegativeBinomial(Poisson):
     """Counts with a mean m = `unit` · exp(output) and a variance m + dispersion · m².
 
     The dispersion is sampled, with an Exponential(1) prior on its square root.
+
+    Args:
+        unit: A typical count, so that the network's output can stay near 0.
     """
 
     def __init__(self, unit: float = 1.0) -> None:

@@ -31,9 +31,19 @@ MOST_POINTWISE = 5 * 10**7  # Samples × rows, up to which `to_arviz` includes a
 
 
 class Posterior:
-    """Stored samples. They are read when they are asked for, and nothing that is read is executed.
+    """A run's stored samples, and the predictions of their average.
 
-    Loading or using the samples of an `unreliable` run, or of one at another temperature than 1, gives a warning.
+    Get one from `Posterior.load`, `Sampler.posterior` or `sample`. Samples are read when they are asked for, and
+    nothing that is read is executed. Loading or using those of an `unreliable` run, or of one at another temperature
+    than 1, gives a `VerdictWarning`.
+
+    Args:
+        runs: The opened run folders.
+
+    Attributes:
+        num_chains: Of all the runs together.
+        finished: Whether every run has all the draws that it planned.
+        target: What was sampled: the prior, the temperature, N and the parameters' shapes.
     """
 
     def __init__(self, runs: list[Reader]) -> None:
@@ -46,7 +56,11 @@ class Posterior:
 
     @classmethod
     def load(cls, *directories: str | os.PathLike[str]) -> "Posterior":
-        """Open run folders, or folders of runs. Several runs pool as chains, cut to the shortest."""
+        """Open stored runs. Several runs of one target pool as chains, cut to the shortest.
+
+        Args:
+            *directories: Run folders, or folders of runs.
+        """
         runs = [Reader(run) for directory in directories for run in runs_in(Path(directory))]
         if not runs:
             raise SettingError("Posterior.load needs at least one run folder.")
@@ -79,12 +93,12 @@ class Posterior:
 
     @property
     def num_draws(self) -> int:
-        """For each chain."""
+        """The number of draws in each chain."""
         return len(self._draws)
 
     @property
     def names(self) -> list[str]:
-        """The sampled tensors."""
+        """The names of the sampled tensors."""
         return list(self.target["parameters"])
 
     @property
@@ -98,7 +112,11 @@ class Posterior:
         return self._column("draw/step")
 
     def draws(self, name: str) -> Tensor:
-        """A tensor of `names` or a quantity of `quantities`: [chain, draw, *shape]."""
+        """Every draw of one tensor: [chain, draw, *shape].
+
+        Args:
+            name: One of `names` or `quantities`.
+        """
         if name in self.quantities:
             return self._column(f"quantity/{name}")
         # A BayesianModule's tensors also answer to the names that they have in its network.
@@ -126,7 +144,11 @@ class Posterior:
         }
 
     def thinned(self, samples: int) -> "Posterior":
-        """At most so many samples in all: evenly spaced draws of every chain, up to the last."""
+        """The same posterior with fewer samples: evenly spaced draws of every chain, up to the last.
+
+        Args:
+            samples: The most to keep, of all the chains together.
+        """
         check_count("samples, at least one for each chain,", samples, least=self.num_chains)
         self._check_not_empty()
         thinner, stride = copy.copy(self), -(-self.num_draws // (samples // self.num_chains))

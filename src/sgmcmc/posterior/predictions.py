@@ -24,9 +24,14 @@ DRAWS = 8000  # For each target, from which the 5 % quantile has an error of abo
 
 @dataclass(frozen=True)
 class ClassPrediction:
-    """Uncertainties are entropies in nats: total = aleatoric (within samples) + epistemic (between them).
+    """The posterior average for classes. Uncertainties are entropies in nats, and total = aleatoric + epistemic.
 
-    For a Bernoulli likelihood, `probabilities` holds each label's chance of being 1. `verdict` is the posterior's.
+    Attributes:
+        probabilities: Of each class, along the last axis. For a Bernoulli likelihood, of each label's being 1.
+        total: The entropy of `probabilities`.
+        aleatoric: The samples' mean entropy, which more data would not remove.
+        epistemic: The mutual information between the class and the weights: how much the samples disagree.
+        verdict: The posterior's.
     """
 
     probabilities: Tensor
@@ -38,7 +43,16 @@ class ClassPrediction:
 
 @dataclass(frozen=True)
 class NumberPrediction:
-    """sd² = aleatoric² (the noise) + epistemic² (the spread of the samples' means). `verdict` is the posterior's."""
+    """The posterior average for numbers. sd² = aleatoric² + epistemic².
+
+    Attributes:
+        mean: The predictive mean.
+        sd: The predictive standard deviation of a new target.
+        aleatoric: The sd of the noise around a sample's mean.
+        epistemic: The sd of the samples' means.
+        quantiles: Of a new target, by level.
+        verdict: The posterior's.
+    """
 
     mean: Tensor
     sd: Tensor
