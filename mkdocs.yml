@@ -13,6 +13,7 @@ nav:
       - tutorials/comparing-samplers.md
   - Your own model:
       - own-module.md
+      - chains.md
       - own-model.md
       - tables.md
       - predicting.md
@@ -37,6 +38,7 @@ nav:
   - reference.md
 
 validation:
+  omitted_files: warn
   anchors: warn
   unrecognized_links: warn
 

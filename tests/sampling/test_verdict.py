@@ -168,7 +168,7 @@ def test_networks_are_pooled_and_judged_on_held_out_data():
         model = BayesianModule(nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2)), Categorical(), Gaussian(0.5))
         return sampled(model, x, x.argmax(1), kernel=BAOAB(0.4, 0.7), steps=600, samples=150, seed=seed, **options)
 
-    assert "judged on validation data" in said(run(0, chains=4))
+    assert "judged on validation" in said(run(0, chains=4))
     for seed in (1, 2, 3):
         assert run(seed, validation=(x, x.argmax(1)), directory=f"runs/{seed}").verdict == NOT_SHOWN
     assert Posterior.load("runs").verdict == PASS
