@@ -45,7 +45,7 @@ Schedule = Constant
 
 
 @dataclass(frozen=True)
-class Polynomial(Schedule):
+class Polynomial(Constant):
     """A step size that decays as `lr · (1 + step / offset)^−power` (Welling and Teh 2011).
 
     Args:
@@ -67,7 +67,7 @@ class Polynomial(Schedule):
 
 
 @dataclass(frozen=True)
-class Cyclical(Schedule):
+class Cyclical(Constant):
     """In each cycle the step falls from `lr` towards `floor · lr` (Zhang et al. 2020).
 
     Large steps carry the chain to another mode, and small ones sample it.
