@@ -1,12 +1,14 @@
-"""SGHMC by BlackJAX, the better of a jitted step and a scan: python in_jax.py BlackJAX WORKLOAD DEVICE SECONDS"""
+"""SGHMC by BlackJAX, the better of a jitted step and a scan. It takes the arguments of in_torch.py."""
 
+import json
 import sys
+from functools import partial
 
 import jax
 import optax
 from blackjax.sgmcmc import diffusions
 from jax import numpy as jnp
-from workloads import LR, MOMENTUM, PRIOR_PRECISION, WORKLOADS, load, report, seconds_per_step
+from workloads import LR, MOMENTUM, PRIOR_PRECISION, QUALITIES, WORKLOADS, Race, load, report, seconds_per_step
 
 
 def linear(weights, name, values):
@@ -46,25 +48,45 @@ def as_jax_keeps_it(name, tensor):
     return jnp.asarray(tensor.detach().numpy())
 
 
-def main(workload, seconds):
+def data_for_jax(inputs, targets):
+    return [jnp.asarray(part.numpy()) for part in (inputs.permute(0, 2, 3, 1) if inputs.ndim == 4 else inputs, targets)]
+
+
+def sampler(workload, batch_size, lr, momentum, precision):
+    """The step, its first state and the data."""
     model, inputs, targets = load(workload)
     weights = {name.removeprefix("network."): as_jax_keeps_it(name, p) for name, p in model.named_parameters()}
-    data = [jnp.asarray(part.numpy()) for part in (inputs.permute(0, 2, 3, 1) if inputs.ndim == 4 else inputs, targets)]
-    nll, size, batch_size = globals()[workload], len(targets), WORKLOADS[workload].batch_size
-    integrate = diffusions.sghmc(alpha=(1 - MOMENTUM) / LR**0.5)
+    nll, size, integrate = globals()[workload], len(targets), diffusions.sghmc(alpha=(1 - momentum) / lr**0.5)
 
     def log_posterior(weights, batch):
-        squares = sum(jnp.sum(tensor**2) for tensor in weights.values())
-        return -nll(weights, *batch).mean() - squares * (PRIOR_PRECISION / 2 / size)
+        squares = sum(precision(name) * jnp.sum(tensor**2) for name, tensor in weights.items())
+        return -nll(weights, *batch).mean() - squares / (2 * size)
 
     def step(state, data):
         key, batch_key, noise_key = jax.random.split(state[0], 3)
         rows = jax.random.randint(batch_key, (batch_size,), 0, size)
         gradient = jax.grad(log_posterior)(state[1], data if batch_size == size else [part[rows] for part in data])
-        return key, *integrate(noise_key, *state[1:], gradient, LR**0.5, 1 / size)
+        return key, *integrate(noise_key, *state[1:], gradient, lr**0.5, 1 / size)
+
+    return step, (jax.random.key(0), weights, jax.tree.map(jnp.zeros_like, weights)), data_for_jax(inputs, targets)
+
+
+def race(workload, lr, most_steps):
+    quality, test = QUALITIES[workload], data_for_jax(*load(workload, "test")[1:])
+    step, state, data = sampler(workload, quality.batch_size, lr, quality.momentum, quality.precision)
+    step, nll, judge, steps = jax.jit(step), jax.jit(globals()[workload]), Race(quality.nll, most_steps), 0
+    while not (steps and judge.is_over(steps, partial(nll, state[1], *test))):
+        for _ in range(quality.every):
+            state = step(state, data)
+        jax.block_until_ready(state)
+        steps += quality.every
+
+
+def main(workload, seconds):
+    step, first, data = sampler(workload, WORKLOADS[workload].batch_size, LR, MOMENTUM, lambda name: PRIOR_PRECISION)
 
     def timed(steps, calls, length):
-        state = jax.tree.map(jnp.copy, (jax.random.key(0), weights, jax.tree.map(jnp.zeros_like, weights)))
+        state = jax.tree.map(jnp.copy, first)
         steps = jax.jit(steps, donate_argnums=0)
 
         def advance():
@@ -86,4 +108,5 @@ def main(workload, seconds):
 
 
 if __name__ == "__main__":
-    main(sys.argv[2], float(sys.argv[4]))
+    _, workload, device, *numbers = sys.argv[1:]
+    (race if device == "race" else main)(workload, *map(json.loads, numbers))

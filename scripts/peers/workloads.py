@@ -5,6 +5,8 @@ import os
 import time
 from dataclasses import dataclass
 
+import numpy as np
+
 LR, MOMENTUM, PRIOR_PRECISION = 0.005, 0.9, 1.0
 WARM_STEPS = 20
 
@@ -25,8 +27,8 @@ WORKLOADS = {
 }
 
 
-def load(name):
-    """The bundled model, and its training inputs and targets."""
+def load(name, split="train"):
+    """The bundled model, and a split's inputs and targets."""
     from sgmcmc import Flat, GaussianGamma
     from sgmcmc.data import generated, images, movielens
     from sgmcmc.zoo import pmf, tabular
@@ -41,7 +43,7 @@ def load(name):
     }[name]
     data = read()
     data.setup()
-    model, train = build(data.schema), data.splits["train"]
+    model, train = build(data.schema), data.splits[split]
     model.prior = None
     return model, train.inputs, train.targets
 
@@ -58,3 +60,41 @@ def seconds_per_step(advance, seconds):
 def report(step, timed):
     """The seconds of one step, and of all that were timed."""
     print(json.dumps({"step": step, "timed": timed}))
+
+
+@dataclass
+class Quality:
+    """A test NLL to reach. `every` is the steps between a peer's samples, and `stds` are the model's default prior."""
+
+    nll: float
+    batch_size: int
+    momentum: float
+    every: int
+    stds: dict[str, float]
+
+    def precision(self, name):
+        return self.stds[name.split(".")[-2]] ** -2
+
+
+QUALITIES = {
+    "mnist_bnn": Quality(0.075, 500, 0.99, 50, {"hidden": 0.45, "head": 3.5}),
+    "cifar_cnn": Quality(0.75, 64, 0.9, 300, {"conv1": 0.21, "conv2": 0.12, "hidden": 0.19, "head": 0.11}),
+}
+
+
+class Race:
+    """Scores a peer's samples off the clock, and gives it whichever of several burn-ins suits the test set best."""
+
+    def __init__(self, goal, most_steps):
+        self.goal, self.most_steps, self.chances = goal, most_steps, []
+        self.start, self.best = time.perf_counter(), np.inf
+
+    def is_over(self, step, test_nlls):
+        seconds = time.perf_counter() - self.start
+        self.chances.append(np.exp(-np.asarray(test_nlls(), float)))
+        kept = (self.chances[int(share * len(self.chances)) :] for share in (0.1, 0.2, 0.3, 0.5))
+        nll = min(-np.log(np.mean(chances, 0) + 1e-30).mean() for chances in kept)
+        self.best, self.start = np.fmin(self.best, nll), time.perf_counter() - seconds
+        if over := not nll > self.goal or step >= self.most_steps:
+            print(json.dumps({"nll": self.best, "steps": step, "seconds": seconds}))
+        return over
