@@ -41,10 +41,14 @@ def test_a_wrong_kinetic_energy_is_caught(monkeypatch):
     assert errors_from((log_exponentials(2, MCLMC()) + EULER).square(), math.pi**2 / 6) > 4
 
 
-@pytest.mark.parametrize("mass", [None, "diagonal", "kronecker"])
-def test_without_it_a_small_energy_error_keeps_the_law(mass):
+@pytest.mark.parametrize(
+    ("error", "mass"),
+    [(5e-4, None), (5e-4, "diagonal"), (5e-4, "kronecker"), (None, "kronecker"), (None, {"network.weight": 400})],
+    ids=str,
+)
+def test_every_mass_keeps_the_law_at_a_small_energy_error_or_with_the_accept_step(error, mass):
     problem = Conjugate(outputs=100, mixing=torch.tensor([[1, 0.6], [0, 0.8]]))
-    posterior = fit(problem.bayesian(), problem.loader(), MCLMC(5e-4), steps=800, chains=2, samples=40, mass=mass)
+    posterior = fit(problem.bayesian(), problem.loader(), MCLMC(error), steps=800, chains=2, samples=40, mass=mass)
     assert problem.matches(posterior), problem.found
     assert not problem.matches(posterior, temperature=1.2) and "approximate" not in posterior.verdict
 

@@ -27,7 +27,10 @@ class AdjustedState:
 
 
 class AdjustedTuner(Adapter):
-    """Each chain has its own step until the warm-up ends, so that one which starts on a steep slope can leave it."""
+    """Each chain has its own step until the warm-up ends, so that one which starts on a steep slope can leave it.
+
+    `mass` is the kind to learn, or None if the mass is another's to set.
+    """
 
     def __init__(self, laplace: Laplace | None, momentum: float | None, mass: str | None) -> None:
         self.laplace, self.momentum, self.mass, self.state = (
@@ -43,11 +46,13 @@ class AdjustedTuner(Adapter):
         extra: dict[str, Tensor | float] = {"scale": scale, "momentum": self._retention(setup, 0.5)}
         if self.laplace:
             return Changes(1.0, self.laplace.root, True, extra, self.laplace.starts(setup))
+        if not self.mass:
+            return Changes(1.0, extra=extra)
         root = position.new_ones(position.shape[1])
         return Changes(1.0, root.diag() if dense else root, dense, extra)
 
     def observe(self, setup: Setup, step: Step) -> Changes:
-        assert step.outcome and step.coordinates
+        assert step.outcome
         state, warm_up, extra = self.state, setup.plan.warm_up, step.kernel.extra
         ends = [int(share * warm_up) for share in WINDOWS[-2 * state.starts_near :]]
         rise = step.outcome.acceptance - ACCEPTANCE
@@ -66,7 +71,11 @@ class AdjustedTuner(Adapter):
             return Changes(extra={"scale": scale})
         # The first entries still hold the last mass's gradients.
         points, gradients = (torch.stack(rows[2:]).double() for rows in (state.points, state.gradients))
-        state.points, state.gradients, root = [], [], step.coordinates.root
+        state.points, state.gradients = [], []
+        if not (self.mass and step.coordinates):
+            state.width = _largest_sd((points - points.mean(0)).flatten(0, 1), least=1e-12)
+            return Changes(extra={"scale": scale, "momentum": self._retention(setup, scale.median().item())})
+        root = step.coordinates.root
         turn, state.width = _whitening(points, gradients / setup.temperature, step.coordinates.dense)
         root = root @ turn.to(root) if turn.ndim == 2 else root * turn.to(root)
         if step.number < ends[-2]:  # A chain that is still falling needs friction, and its path is no width.
@@ -119,9 +128,9 @@ def _power(matrix: Tensor, exponent: float) -> Tensor:
     return vectors * values.clamp_min(1e-14 * values[-1]) ** exponent @ vectors.T
 
 
-def _largest_sd(points: Tensor) -> float:
-    """At least 1, since chains that have not mixed understate it."""
+def _largest_sd(points: Tensor, least: float = 1.0) -> float:
+    """At least `least`, since chains that have not mixed understate it."""
     direction = points.new_ones(points.shape[1])
     for _ in range(20):
         direction = torch.nn.functional.normalize(points.T @ (points @ direction), dim=0)
-    return max((points @ direction).square().mean().sqrt().item(), 1.0)
+    return max((points @ direction).square().mean().sqrt().item(), least)

@@ -17,7 +17,17 @@ from sgmcmc.kernels import Kernel, Outcome, State
 
 @dataclass(frozen=True)
 class Setup:
-    """What stays the same throughout a run, to be read only. `target` is None if Lightning's gradients will do."""
+    """What stays the same throughout a run, for an `Adapter` to read.
+
+    Attributes:
+        kernel: The transition rule.
+        plan: The run's `steps`, its `warm_up` and the steps after which a draw is `kept`.
+        weights: The chains' flat `position`, and the `shapes` of the tensors in it.
+        potential: N, as `num_data`, and the Gaussian priors.
+        target: A source of further gradients, or None where the run needs only Lightning's.
+        temperature: T.
+        seed: That of the run's noise.
+    """
 
     kernel: Kernel
     plan: Plan
@@ -29,7 +39,18 @@ class Setup:
 
 
 class Step(NamedTuple):
-    """A step that is about to be taken, to be read only. `outcome` is what the kernel returned from the one before."""
+    """A step that is about to be taken, for an `Adapter` to read.
+
+    Attributes:
+        number: Counted from 0.
+        position: The chains' weights, [chains, D].
+        gradient: The estimate of ∇U there.
+        step_size: η, before the schedule.
+        coordinates: The mass, if there is one.
+        kernel: The kernel's state.
+        outcome: What the kernel returned from the step before.
+        has_diverged: Tells whether the weights or the loss have run away.
+    """
 
     number: int
     position: Tensor

@@ -18,7 +18,7 @@ class AdjustedLangevin(Kernel):
     The position is the proposal, so that the chain computes its gradient and energy as for any other kernel.
     """
 
-    proposes = True
+    proposes = needs_noise = True
 
     def __init__(self, lr: float | None = None) -> None:
         self.lr = lr

@@ -1,8 +1,4 @@
-"""v ← v − η·∇U,  θ ← θ + v/2,  v ← μ·v + sqrt(η(1 − μ²)T)·z,  θ ← θ + v/2
-
-Targets exp(−U / T) as η → 0, and with exact gradients a Gaussian at any stable step
-(Leimkuhler and Matthews 2013). The two half kicks are joined, so the gradient comes first.
-"""
+"""Langevin dynamics by the BAOAB splitting."""
 
 from torch import Tensor
 
@@ -11,6 +7,17 @@ from sgmcmc.limits import check_limits
 
 
 class BAOAB(Kernel):
+    """Langevin dynamics with little bias from the step (Leimkuhler and Matthews 2013, https://arxiv.org/abs/1203.5428).
+
+        v ← v − η·∇U,    θ ← θ + v/2,    v ← μ·v + sqrt(η(1 − μ²)T)·z,    θ ← θ + v/2
+
+    It targets exp(−U / T) as η → 0, and with exact gradients a Gaussian at any stable step.
+
+    Args:
+        lr: The step size, as in `torch.optim.SGD` on the mean loss: η = lr / N.
+        momentum: μ, the share of the velocity that a step keeps.
+    """
+
     def __init__(self, lr: float, momentum: float = 0.9) -> None:
         super().__init__(lr)
         check_limits(momentum=momentum)

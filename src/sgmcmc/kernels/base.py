@@ -14,8 +14,12 @@ from sgmcmc.limits import check_limits
 class State:
     """All that a kernel remembers between steps; it is checkpointed. Tensors have the chain as first axis.
 
-    A kernel asks for the energy by making `energy` a float64 tensor [chains]. Before each `update`, the chain then
-    fills it with U at `position`, from the same batch as the gradient.
+    Attributes:
+        position: The chains' coordinates, [chains, D], in which the mass is 1.
+        momentum: Of the same shape, or empty for a kernel that has none.
+        extra: Any other tensors, by name.
+        energy: To ask for U, make this a float64 tensor [chains]. Before each `update` it is then filled with U at
+            `position`, from the same batch as the gradient.
     """
 
     position: Tensor
@@ -25,7 +29,12 @@ class State:
 
 
 class Outcome(NamedTuple):
-    """Of each chain's proposal: its chance of acceptance, and the rise in total energy in units of T."""
+    """What a kernel that proposes moves returns from a step, for each chain.
+
+    Attributes:
+        acceptance: The proposal's chance of being accepted.
+        energy_error: The rise in total energy, in units of T.
+    """
 
     acceptance: Tensor
     energy_error: Tensor
@@ -35,6 +44,9 @@ class Kernel:
     """One transition, from one gradient, that leaves exp(−U / T) (nearly) unchanged.
 
     A subclass defines `update`, and `init` if it needs more state than a position and a momentum.
+
+    Args:
+        lr: The step size, as in `torch.optim.SGD` on the mean loss: η = lr / N.
     """
 
     lr: float | None = None

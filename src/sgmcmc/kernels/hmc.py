@@ -1,7 +1,4 @@
-"""r ~ N(0, T), then leapfrog steps  r ← r − ε∇U/2,  θ ← θ + εr,  r ← r − ε∇U/2
-
-With the Metropolis correction on H = U + r²/2 it targets exp(−U / T) exactly (Duane et al. 1987).
-"""
+"""Hamiltonian Monte Carlo, with exact or with minibatch gradients."""
 
 import math
 
@@ -14,7 +11,18 @@ from sgmcmc.limits import check_limits
 
 
 class HMC(CorrectedKernel):
-    """One step is one trajectory. Its step size is `epsilon`, or `lr` = N·ε²."""
+    """Hamiltonian Monte Carlo on all the data (Duane et al. 1987, https://doi.org/10.1016/0370-2693(87)91197-X).
+
+        r ~ N(0, T), then leapfrog steps    r ← r − ε∇U/2,    θ ← θ + εr,    r ← r − ε∇U/2
+
+    With the Metropolis correction on H = U + r²/2, it targets exp(−U / T) exactly.
+
+    Args:
+        lr: The step size, as N·ε². With neither it nor `epsilon`, the warm-up adapts the step.
+        epsilon: The step size ε.
+        leapfrog_steps: The gradients in one trajectory, which counts as one step of the run.
+        correction: Whether a trajectory is accepted or rejected by its energy error.
+    """
 
     best_acceptance = 0.8
     exact_gradients = True
@@ -48,7 +56,16 @@ class HMC(CorrectedKernel):
 
 
 class NaiveSGHMC(HMC):
-    """HMC with minibatch gradients and no friction (Chen et al. 2014). The correction uses the exact U."""
+    """`HMC` with minibatch gradients and no friction (Chen, Fox and Guestrin 2014, https://arxiv.org/abs/1402.4102).
+
+    The correction uses U on all the data, and then it targets exp(−U / T). Without it, gradient noise heats the chain.
+
+    Args:
+        lr: The step size, as N·ε². With neither it nor `epsilon`, the warm-up adapts the step.
+        epsilon: The step size ε.
+        leapfrog_steps: The gradients in one trajectory, which counts as one step of the run.
+        correction: Whether a trajectory is accepted or rejected by its energy error.
+    """
 
     best_acceptance = 0.65
     exact_gradients = False

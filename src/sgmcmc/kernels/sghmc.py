@@ -1,8 +1,4 @@
-"""v ← μ·v − η·∇U + sqrt(2η(1 − μ)T − η²V̂)·z,  θ ← θ + v
-
-Targets exp(−U / T) as η → 0 (Chen, Fox and Guestrin 2014). In the paper's symbols η = ε²,
-1 − μ = εC and V̂ = 2B̂ / ε.
-"""
+"""Stochastic-gradient Hamiltonian Monte Carlo, and the optimiser that it becomes at T = 0."""
 
 from torch import Tensor
 
@@ -12,9 +8,20 @@ from sgmcmc.limits import check_given
 
 
 class SGHMC(Kernel):
-    """Give `lr` and `momentum` (0.9 by default) as in `torch.optim.SGD`, or the paper's `epsilon`,
-    `friction` (C) and `b_hat`. `noise_estimate` is as for SGLD. The momentum is redrawn
-    every `resample_every` steps, if that is given.
+    """Stochastic-gradient Hamiltonian Monte Carlo (Chen, Fox and Guestrin 2014, https://arxiv.org/abs/1402.4102).
+
+        v ← μ·v − η·∇U + sqrt(2η(1 − μ)T − η²V̂)·z,    θ ← θ + v
+
+    It targets exp(−U / T) as η → 0. Give `lr` and `momentum`, or the paper's `epsilon` and `friction`.
+
+    Args:
+        lr: The step size, as in `torch.optim.SGD` on the mean loss: η = lr / N.
+        momentum: μ, the share of the velocity that a step keeps; 0.9 by default.
+        noise_estimate: V̂, the variance of ∇U's minibatch noise, or "fisher" to measure it in the warm-up.
+        resample_every: The steps after which the velocity is drawn afresh; by default never.
+        epsilon: The paper's ε, with η = ε².
+        friction: The paper's C, with 1 − μ = εC.
+        b_hat: The paper's B̂, with V̂ = 2B̂ / ε.
     """
 
     def __init__(
@@ -57,7 +64,14 @@ class SGHMC(Kernel):
 
 
 class SGD(SGHMC):
-    """The same rule at T = 0, which is `torch.optim.SGD` on U / N."""
+    """`torch.optim.SGD` on U / N, which is `SGHMC` at T = 0. It finds a mode, and does not sample.
+
+        v ← μ·v − η·∇U,    θ ← θ + v
+
+    Args:
+        lr: The step size, as in `torch.optim.SGD` on the mean loss: η = lr / N.
+        momentum: μ, the share of the velocity that a step keeps.
+    """
 
     def __init__(self, lr: float, momentum: float = 0.0) -> None:
         super().__init__(lr, momentum)

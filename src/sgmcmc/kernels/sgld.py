@@ -1,7 +1,4 @@
-"""θ ← θ − η·∇U + sqrt(2ηT − η²V̂)·z
-
-Targets exp(−U / T) as η → 0 (Welling and Teh 2011).
-"""
+"""Stochastic-gradient Langevin dynamics."""
 
 from torch import Tensor
 
@@ -9,7 +6,16 @@ from sgmcmc.kernels.base import Kernel, State, check_noise_estimate, injected_sd
 
 
 class SGLD(Kernel):
-    """`noise_estimate` is V̂, the variance of ∇U's minibatch noise, or "fisher" to measure it in burn-in."""
+    """Stochastic-gradient Langevin dynamics (Welling and Teh 2011, https://dl.acm.org/doi/10.5555/3104482.3104568).
+
+        θ ← θ − η·∇U + sqrt(2ηT − η²V̂)·z
+
+    It targets exp(−U / T) as η → 0.
+
+    Args:
+        lr: The step size, as in `torch.optim.SGD` on the mean loss: η = lr / N.
+        noise_estimate: V̂, the variance of ∇U's minibatch noise, or "fisher" to measure it in the warm-up.
+    """
 
     def __init__(self, lr: float, *, noise_estimate: float | str = 0.0) -> None:
         super().__init__(lr)

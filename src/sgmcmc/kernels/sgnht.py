@@ -1,8 +1,4 @@
-"""v ← (1 − α)·v − η·∇U + sqrt(2η(1 − μ)T)·z,  θ ← θ + v,  α ← α + rate·(kinetic temperature / T − 1)
-
-The friction α starts at 1 − μ and rises until it absorbs the gradient noise, as far as that is the same
-in every coordinate. Targets exp(−U / T) as η → 0 (Ding et al. 2014).
-"""
+"""The stochastic-gradient Nosé–Hoover thermostat."""
 
 import torch
 from torch import Tensor
@@ -12,6 +8,18 @@ from sgmcmc.limits import check_limits
 
 
 class SGNHT(Kernel):
+    """A thermostat for gradient noise (Ding et al. 2014, https://dl.acm.org/doi/10.5555/2969033.2969184).
+
+        v ← (1 − α)·v − η·∇U + sqrt(2η(1 − μ)T)·z,    θ ← θ + v,    α ← α + rate·(kinetic temperature / T − 1)
+
+    The friction α starts at 1 − μ and rises until it absorbs the gradient noise, as far as that is the same in every
+    coordinate. It targets exp(−U / T) as η → 0.
+
+    Args:
+        lr: The step size, as in `torch.optim.SGD` on the mean loss: η = lr / N.
+        momentum: μ, the share of the velocity that a step keeps at first.
+    """
+
     def __init__(self, lr: float, momentum: float = 0.9) -> None:
         super().__init__(lr)
         check_limits(momentum=momentum)

@@ -117,8 +117,13 @@ def layers_of(names: Iterable[str]) -> list[list[str]]:
 class GaussianGamma(Prior):
     """N(0, 1/λ) with one precision λ ~ Gamma(shape, rate) for each tensor.
 
-    Each λ starts at `precision`, and is redrawn by a Gibbs step after `every` transitions (by default
-    one pass over the data). It stays fixed while the noise is off, so to an optimiser it is weight decay.
+    Each λ is redrawn by a Gibbs step. It stays fixed while the noise is off, so to an optimiser it is weight decay.
+
+    Args:
+        shape: Of the Gamma law.
+        rate: Of the Gamma law.
+        precision: The first value of each λ.
+        every: The transitions between Gibbs steps. By default one pass over the data.
     """
 
     shape: float = 1.0

@@ -93,8 +93,7 @@ class Judged:
         if chains == 1:
             found.doubts.append(
                 "One chain cannot show that its start is forgotten. A pass needs two or more that start apart: set "
-                "chains=4 for a BayesianModule with its data in tensors, or else pool runs from different seeds and "
-                "initial weights with Posterior.load."
+                "chains=4, or pool runs from different seeds and initial weights with Posterior.load."
             )
         elif not started_apart:
             found.doubts.append(

@@ -43,7 +43,7 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: lis
         cycles = len(posterior.runs[0].column("draw/cycle").unique())
         mixing = judged.findings(len(set(run.starts)) > 1, cycles, _faster(run))
     else:
-        mixing = Findings(doubts=["A network's convergence is judged on validation batches: give the run some."])
+        mixing = Findings(doubts=["A network's convergence is judged on validation data: give the run some."])
     own += _judge_proposals(diagnostics) if run.is_exact else Findings()
     # A few divergences may come from a steep wall, which hides nothing. The spread then decides.
     in_doubt = DIVERGENT_DOUBT < diagnostics.get("divergent", 0) <= DIVERGENT_ALARM and run.is_steady

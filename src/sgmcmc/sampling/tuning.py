@@ -17,6 +17,7 @@ from sgmcmc.adapt.scales import LearnScales
 from sgmcmc.engine.listeners import Adapter
 from sgmcmc.engine.potential import Potential
 from sgmcmc.engine.schedules import Constant, Cyclical
+from sgmcmc.functional import BATCHED_SIZE
 from sgmcmc.kernels import MCLMC, AdjustedLangevin, Auto, Kernel
 from sgmcmc.model.layers import has_hidden_units, is_deep
 from sgmcmc.model.priors import Gaussian, Prior
@@ -39,7 +40,7 @@ def default_prior(run: "Run", saved: dict[str, Any]) -> Prior:
 
 def usual_chains(run: "Run", size: int) -> int:
     if not (finds_start(run) and run.is_resident):
-        return 1
+        return 4 if isinstance(run.settings.kernel, MCLMC) and size <= BATCHED_SIZE else 1
     if not run.identifiable and run.workload.batches == 1:
         return choices.microcanonical_chains(size, run.workload.batch_size or 1)
     return choices.usual_chains(size, run.workload.batch_size or 1, run.identifiable)
@@ -121,7 +122,8 @@ def adapters(run: "Run", potential: Potential, laplace: Laplace | None) -> list[
         found = [MicrocanonicalMass(kernel, 1)] if mass == "kronecker" else [] if laplace else found
         found.append(EnergyTuner(laplace, width=not laplace and mass != "kronecker"))
     elif isinstance(kernel, MCLMC):
-        found = [AdjustedTuner(laplace, None, mass)]
+        learns = mass in ("diagonal", "dense")
+        found = [AdjustedTuner(laplace, None, mass if learns else None), *found * (not learns)]
     elif isinstance(kernel, Auto):
         tuners = {
             "adjusted": AdjustedTuner(laplace, kernel.given_momentum, mass),
@@ -157,7 +159,7 @@ def _sets_own_steps(run: "Run") -> bool:
     """Whether a network's tuner is free to give each direction its step."""
     kernel = run.settings.kernel
     is_free = isinstance(kernel, Auto) and kernel.given_momentum is None and _is_left_open(run.settings)
-    return is_free and run.is_resident and not (run.identifiable or run.chance)
+    return is_free and (run.is_resident or run.rereading.own_batches) and not (run.identifiable or run.chance)
 
 
 def _suits_microcanonical(run: "Run") -> bool:
