@@ -167,6 +167,19 @@ def test_auto_keeps_to_lightnings_batches_if_the_step_skips_some():
     assert fit(theirs(problem, training_step=skipping), problem.loader(8), None, steps=60).num_chains == 1
 
 
+def test_a_step_that_carries_a_state_between_batches_gets_one_chain():
+    def recurrent(self, batch, index):
+        inputs, self.state = batch[0] + self.state, batch[0].mean(0)
+        return regression_class().training_step(self, (inputs, batch[1]), index)
+
+    problem = Conjugate(outputs=3)
+    module = theirs(problem, training_step=recurrent, state=0)
+    nn.init.ones_(module.linear.weight)
+    with pytest.raises(SettingError, match="from one batch to the next"):
+        fit(module, problem.loader(), KERNEL, steps=5, chains=2)
+    assert fit(module, problem.loader(), None, steps=50).num_chains == 1
+
+
 def test_what_has_no_exact_energy_is_refused_by_its_cause():
     def noisy(self, batch, index):
         return regression_class().training_step(self, (F.dropout(batch[0], 0.1), batch[1]), index)

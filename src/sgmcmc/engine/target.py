@@ -84,8 +84,8 @@ class Rereadable(Protocol):
     def chance(self) -> list[str]:
         """Why the loss on all the data is not one exact function of the weights, if it is not."""
 
-    def target(self, weights: Weights, seed: int, independent: bool, whole: bool) -> Target:
-        """With `whole`, each of its batches is all the data."""
+    def target(self, weights: Weights, seed: int, independent: bool, whole: bool, exact: bool) -> Target:
+        """With `whole`, each of its batches is all the data. `exact` says that there is no `chance`."""
 
 
 class ResidentTarget(Target):

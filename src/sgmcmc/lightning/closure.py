@@ -99,6 +99,15 @@ class ClosureSource(Source):
         return None
 
     def attach(self, run: Run) -> None:
+        if (
+            (len(run.weights.position) > 1 or self.settings.needs_target)
+            and self.reading
+            and self.reading.carries_state
+        ):
+            raise SettingError(
+                "training_step carries something from one batch to the next, such as a recurrent state, so it cannot "
+                "be called for further chains or gradients. Use sghmc with chains=1, and pool runs with Posterior.load."
+            )
         self.run, self._optimizer = run, self.trainer.optimizers[0]
         self._optimizer.transition = self.transition
         if len(run.weights.position) > 1 and not run.target:

@@ -43,8 +43,9 @@ class LoaderData:
 
     @cached_property
     def work(self) -> float:
-        is_untried = not self.step.reading and has_own_loss(self.step.module)
-        if not self._rows or is_untried or "mixed" in str(self.trainer.precision):
+        reading = self.step.reading
+        is_unfit = reading.carries_state if reading else has_own_loss(self.step.module)
+        if not self._rows or is_unfit or "mixed" in str(self.trainer.precision):
             return math.inf
         return self.feed.rows * (max(self._parameters, self._row_bytes / 4) + 20)
 
@@ -61,8 +62,8 @@ class LoaderData:
             if any(self.step.as_written(load()) is None for load in self.chunks):
                 return ["a training_step that skips batches"]
         if not self._rows:
-            feeds = [feed, feed_of_batches(self.trainer, self.num_data, seed=1)]
-            if not agree(*(self._tried(each, each.groups(1)) for each in feeds), 1e-3):  # type: ignore[call-arg,arg-type]
+            again = feed_of_batches(self.trainer, self.num_data, seed=1)
+            if not agree(self._tried(feed, feed.groups(1)), self._tried(again, again.groups(1)), 1e-3):
                 return ["a loader whose epochs hold different data"]
         return []
 
@@ -85,11 +86,11 @@ class LoaderData:
     def load(self, units: list[int]) -> Batch:
         return self.step.transferred(self.feed.load(units))
 
-    def target(self, weights: Weights, seed: int, independent: bool, whole: bool) -> Target:
+    def target(self, weights: Weights, seed: int, independent: bool, whole: bool, exact: bool) -> Target:
         feed, chains = self.feed, len(weights.position)
         size = feed.units if whole else feed.per_batch * self.trainer.accumulate_grad_batches
         order = BatchOrder(feed.units, size, seed, chains, independent)
-        return StepTarget(self, weights, order, order.batch_size == feed.units and not self.chance)
+        return StepTarget(self, weights, order, order.batch_size == feed.units and exact)
 
     @cached_property
     def _rows(self) -> Feed | None:

@@ -192,11 +192,12 @@ class Run:
             order = BatchOrder(len(data), batch_size, self.seed, len(position), independent, position.device)
             self.target = ResidentTarget(module, self.weights, data.to(position.device), order)
         elif data and self.rereading.target:
-            self.target = data.target(self.weights, self.seed, independent, self.rereading.every_step)
-            if self.rereading.every_step:
+            use = self.rereading
+            self.target = data.target(self.weights, self.seed, independent, use.every_step, use.exact)
+            if use.every_step:
                 self.workload = replace(self.workload, batch_size=self.workload.rows)
             if settings.needs_target and not self.chance:
-                self.chance = [] if self.rereading.exact else data.chance
+                self.chance = [] if use.exact else data.chance
 
     def _scatter(self, potential: Potential) -> Laplace | None:
         """Start the chains apart, unless the weights are trained ones. Returns the one mode that they all lead to."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -66,6 +66,23 @@ class Reading:
     def as_written(self) -> bool:
         """Whether the loss is no likelihood, so that its terms keep the weights that they have."""
         return bool(set(self.faults) - {PENALTY})
+
+    @cached_property
+    def carries_state(self) -> bool:
+        """Whether a batch's loss depends on the batch before it, other than through buffers, which each chain has."""
+        module, rows = self.trial.module, self.rows
+        batch, other = rows.indices[: rows.batch_size], rows.indices[-rows.batch_size :][::-1]
+        stored = module.state_dict().keys()
+        buffers = {
+            name: b.clone() for name, b in module.named_buffers() if name in stored and b.layout == torch.strided
+        }
+        losses = []
+        for indices in (other, batch, batch):
+            for name, value in buffers.items():
+                module.get_buffer(name).data = value.clone()
+            loss = self.trial.loss(rows, indices)
+            losses.append(math.nan if loss is None else loss.item())
+        return abs(losses[1] - losses[2]) > 1e-5 * (1 + abs(losses[1]))
 
     @property
     def note(self) -> str:
