@@ -81,6 +81,10 @@ class Rereadable(Protocol):
         """Rows × the numbers that each meets: about what a gradient on all the data costs."""
 
     @property
+    def repeats(self) -> bool:
+        """Whether the same rows give the same loss each time."""
+
+    @property
     def chance(self) -> list[str]:
         """Why the loss on all the data is not one exact function of the weights, if it is not."""
 

@@ -13,6 +13,7 @@ from sgmcmc.data.tensors import Batches
 from sgmcmc.engine.gradients import in_turn
 from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError
+from sgmcmc.flavours import is_a, overrides
 from sgmcmc.functional import seeded
 from sgmcmc.lightning import loaders
 from sgmcmc.lightning.coverage import Coverage, coverage_of, refuse_sorted
@@ -26,6 +27,16 @@ from sgmcmc.lightning.source import Source
 from sgmcmc.lightning.step_target import LoaderData, StepTarget
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.settings import Settings
+
+_BLIND = ("Sampler", "ProgressBar", "Checkpoint", "Timer")  # They have such hooks, and read no gradient.
+_GRADIENT_HOOKS = (
+    "backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_before_zero_grad",
+    "optimizer_step",
+    "on_train_batch_end",
+)
 
 
 class ClosureSource(Source):
@@ -117,6 +128,12 @@ class ClosureSource(Source):
         self._gradient = torch.zeros_like(run.weights.position)
         self._first_gradient, self._loss = self._gradient[0], self._gradient.new_zeros(1)
         self._scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        parts = [self.module, *(callback for callback in self.trainer.callbacks if not is_a(callback, *_BLIND))]
+        self._gradients_are_read = bool(self._scaler) or any(
+            overrides(part, hook, "Callback", "LightningModule", "ModelHooks")
+            for part in parts
+            for hook in _GRADIENT_HOOKS
+        )
         self._offset = self.trainer.global_step - run.chain.step
         self._boundary = run.chain.step
         self._show()
@@ -158,7 +175,9 @@ class ClosureSource(Source):
             self._loss.add_(loss.detach().reshape(1), alpha=factor * rows * accumulate / scale)
         if self._by_size:
             factor *= rows / self._unit
-        if factor != 1:
+        if self._is_for_show and not self._gradients_are_read:
+            loss.detach_().requires_grad_()  # The backward pass then ends where it starts.
+        elif factor != 1:
             loss.register_hook(lambda gradient: gradient * factor)
 
     def after_backward(self) -> None:
@@ -188,6 +207,12 @@ class ClosureSource(Source):
             self._padding.restore()
 
     @property
+    def _is_for_show(self) -> bool:
+        """Whether the method needs other batches than Lightning's, whose step then serves only logs and hooks."""
+        target = self.run.target
+        return bool(target and (target.full_batch or target.order.independent or target.state.anchor))
+
+    @property
     def _by_size(self) -> bool:
         return self.trainer.accumulate_grad_batches > 1 or bool(self._padding)
 
@@ -212,10 +237,9 @@ class ClosureSource(Source):
                 "on_before_optimizer_step), which changes the target. Remove it."
             )
         self._first_step = False
-        target = self.run.target
         self.run.weights.keep_buffers(0)
-        if target and (target.full_batch or target.order.independent or target.state.anchor):
-            chain.advance()  # Lightning's batch cannot serve, so its step was only for the module's logs and hooks.
+        if self._is_for_show:
+            chain.advance()
         else:
             chain.transition(self._gather(), self._gradient)
         self._show()

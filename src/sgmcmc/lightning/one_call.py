@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
@@ -18,16 +19,18 @@ from sgmcmc.engine.schedules import Schedule
 from sgmcmc.errors import SettingError, VerdictWarning, check_count
 from sgmcmc.flavours import overrides, package_of, quiet_lightning
 from sgmcmc.functional import moved_to
-from sgmcmc.kernels import SGD, Auto, CorrectedKernel, Kernel
+from sgmcmc.kernels import MCLMC, SGD, Auto, CorrectedKernel, Kernel
 from sgmcmc.lightning.callback import Sampler
 from sgmcmc.limits import MOST_STEPS, USUAL_ESS
 from sgmcmc.model.density import Density
 from sgmcmc.model.distribution_priors import PriorLike
-from sgmcmc.model.layers import MOST_JUDGED, has_hidden_units
+from sgmcmc.model.layers import MOST_JUDGED, has_hidden_units, random_layers
 from sgmcmc.model.likelihoods import LikelihoodLike
+from sgmcmc.model.pretrained import has_backbone
 from sgmcmc.posterior.posterior import Posterior
 
 USUAL_EPOCHS, LEAST_STEPS = 40, 5000  # For a network.
+EXACT_STEPS = 10_000  # For one whose steps read all the data.
 USUAL_BATCH = 128
 
 
@@ -72,7 +75,8 @@ def sample(
     """Sample a model's posterior, and return it. The run's folder is under `logs`, unless `directory` is given.
 
     With no length given, a small model runs until it has 2,000 effective draws, and a network for 40 epochs or 5,000
-    steps, whichever is more. A small model runs on the device that it is on, and a network on a GPU if there is one.
+    steps, whichever is more; or for 10,000 steps that read all the data. A small model runs on the device that it is
+    on, and a network on a GPU if there is one.
 
     Args:
         model: A `BayesianModule`, a `Density`, or any LightningModule.
@@ -80,7 +84,7 @@ def sample(
         y: The targets.
         steps: The run's length, or with `until_ess` the most that it may take.
         epochs: The same, in passes over the data.
-        batch_size: By default 128; for a small model, all the rows where that is cheap, and else 1,024.
+        batch_size: By default all the rows where that is cheap; and else 128, or for a small model 1,024.
         validation: A pair (x, y) or a DataLoader, on which a network is scored and its convergence judged.
         keywords: Those of `Sampler`.
     """
@@ -96,7 +100,10 @@ def sample(
     kernel, lazy = keywords.get("kernel") or Auto(), any(map(is_lazy, model.parameters()))
     size = 0 if lazy else sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     small = not lazy and size <= MOST_JUDGED and not has_hidden_units(model)
-    loader = _loader(model, x, y, batch_size, size if small else None)
+    is_open = isinstance(kernel, Auto) and not (kernel.lr or keywords.get("schedule") or epochs)
+    may_read_all = small or (is_open and not (lazy or random_layers(model) or has_backbone(model)))
+    usual = partial(_usual_batch_size, size, not small) if may_read_all else lambda inputs: USUAL_BATCH
+    loader = _loader(model, x, y, batch_size, usual)
     if not (steps or epochs):
         if small and not kernel.approximation and keywords.get("temperature") != 0 and not isinstance(kernel, SGD):
             keywords["until_ess"] = keywords.get("until_ess") or USUAL_ESS
@@ -104,9 +111,11 @@ def sample(
         else:
             is_sized = not isinstance(getattr(loader, "dataset", None), IterableDataset) and isinstance(loader, Sized)
             steps = max(LEAST_STEPS, USUAL_EPOCHS * len(loader) if is_sized else 0)
+            if isinstance(kernel, MCLMC) or (may_read_all and not small and is_sized and len(loader) == 1):
+                steps = EXACT_STEPS
     if isinstance(validation, tuple):
         inputs, targets = validation
-        validation = _loader(model, inputs, targets, 1024, None, shuffle=False)
+        validation = _loader(model, inputs, targets, 1024, len, shuffle=False)
     sampler, on_gpu = Sampler(**keywords), next(model.parameters()).is_cuda or (not small and torch.cuda.is_available())
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     with quiet_lightning():
@@ -126,8 +135,10 @@ def sample(
         return Posterior.load(sampler.directory)
 
 
-def _loader(model: nn.Module, x: Any, y: Any, batch_size: int | None, size: int | None, shuffle: bool = True) -> Any:
-    """`size` is that of a small model."""
+def _loader(
+    model: nn.Module, x: Any, y: Any, batch_size: int | None, usual: Callable[[Tensor], int], shuffle: bool = True
+) -> Any:
+    """`usual` gives the batch size for the inputs, where none is given."""
     if isinstance(model, Density) and not (x is None and y is None and batch_size is None):
         raise SettingError("A Density takes no data and no batch_size.")
     if x is None and y is None and overrides(model, "train_dataloader", "DataHooks"):
@@ -139,9 +150,12 @@ def _loader(model: nn.Module, x: Any, y: Any, batch_size: int | None, size: int 
     inputs, targets = moved_to(model, _tensor("x", x)), _tensor("y", y)
     if len(inputs) != len(targets) or not len(targets):
         raise SettingError(f"x has {len(inputs):,} rows and y has {len(targets):,}: they need one for each datum.")
-    usual = USUAL_BATCH if size is None else usual_batch_size(len(targets), max(size, inputs[0].numel()))
-    batch_size = batch_size or usual  # One batch keeps its order, for a model with a parameter for each row.
+    batch_size = batch_size or usual(inputs)  # One batch keeps its order, for a model with a parameter for each row.
     return DataLoader(TensorDataset(inputs, targets), batch_size, shuffle and batch_size < len(targets))
+
+
+def _usual_batch_size(size: int, network: bool, inputs: Tensor) -> int:
+    return usual_batch_size(len(inputs), max(size, inputs[0].numel()), network)
 
 
 def _tensor(name: str, given: Any) -> Tensor:

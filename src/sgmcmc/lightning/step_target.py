@@ -50,13 +50,16 @@ class LoaderData:
         return self.feed.rows * (max(self._parameters, self._row_bytes / 4) + 20)
 
     @cached_property
+    def repeats(self) -> bool:
+        tries = (self._tried(self.feed, [list(range(self.feed.per_batch))], seed) for seed in range(REPEATS))
+        return all(map(partial(agree, next(tries)), tries))
+
+    @cached_property
     def chance(self) -> list[str]:
         feed, reading = self.feed, self.step.reading
         if reading and {BATCH_SCALE, CONTRASTIVE, NO_SUM} & set(reading.faults) and feed.units > feed.per_batch:
             return ["a loss that depends on which rows share a batch"]
-        first = feed.groups(feed.per_batch)[:1]
-        tries = (self._tried(feed, first, seed) for seed in range(REPEATS))
-        if not all(map(partial(agree, next(tries)), tries)):
+        if not self.repeats:
             return ["randomness in training_step or in the data"]
         with seeded(0), self.step.unseen(), undone(self.step.module, list(self.step.module.buffers())), torch.no_grad():
             if any(self.step.as_written(load()) is None for load in self.chunks):

@@ -116,7 +116,8 @@ def grouped(module: nn.Module, patterns: dict[str, Prior], values: Tensors) -> l
         if names := [name for name in left if name in claimed]:
             left = {name: None for name in left if name not in claimed}
             prior = _on_device(prior, values[names[0]].device)
-            groups.append(Group(prior, names, prior.gaussian_forms({name: values[name] for name in names})))
+            covered = [name for name in first_names.values() if name in claimed]
+            groups.append(Group(prior, names, prior.gaussian_forms({name: values[name] for name in names}, covered)))
     if left:
         missing = ", ".join(name.removeprefix("network.") for name in list(left)[:12])
         raise SettingError(f"No pattern of the prior matches {missing}. Add one, or '*' for all the rest.")

@@ -178,16 +178,17 @@ class Run:
         self.identifiable = size <= MOST_JUDGED and not has_hidden_units(module, prior.constrained)
         self.chance = random_layers(module) + ["augmentation"] * self.workload.augmented
         self.is_resident = isinstance(data, Split)
-        self.rereading = Use() if isinstance(data, Split | None) else use_of(self, data, saved)
+        self.rereading = Use() if isinstance(data, Split | None) else use_of(self, data, size, saved)
         chains = saved["method"]["chains"] if saved else max(tuning.usual_chains(self, size), self.rereading.chains)
         self.weights = Weights(prior, settings.chains or chains, settings.temperature)
         settings = self.settings = tuning.with_mass(self, saved)
         self.target: Target | None = None
         # Reshuffled batches cancel each other's noise over an epoch, which these methods do not allow for.
         independent = isinstance(settings.kernel, CorrectedKernel) or bool(settings.kernel.noise_estimate)
+        if self.automatic and settings.learned_mass == "kronecker":
+            independent |= self.is_resident or self.rereading.own_batches
         if isinstance(data, Split):
             assert isinstance(module, BayesianModule) and batch_size
-            independent |= self.automatic and settings.learned_mass == "kronecker"
             position = self.weights.position
             order = BatchOrder(len(data), batch_size, self.seed, len(position), independent, position.device)
             self.target = ResidentTarget(module, self.weights, data.to(position.device), order)
