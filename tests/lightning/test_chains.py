@@ -25,11 +25,27 @@ from helpers import (
     sampled,
     summary,
 )
+from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import data
 
-from sgmcmc import BAOAB, HMC, SGD, SGHMC, SGLD, Gaussian, Metropolis, NaiveSGHMC, Posterior, Sampler
+from sgmcmc import (
+    BAOAB,
+    HMC,
+    MCLMC,
+    SGD,
+    SGHMC,
+    SGLD,
+    BayesianModule,
+    Categorical,
+    Gaussian,
+    Metropolis,
+    NaiveSGHMC,
+    Posterior,
+    Sampler,
+)
+from sgmcmc.cli.train import train
 from sgmcmc.engine.chain import Chain
 from sgmcmc.errors import SettingError
 
@@ -74,6 +90,7 @@ METHODS = {
     "control variates": {"kernel": BAOAB(0.02, 0.6), "steps": 150, "control_variates": True},
     "fisher": {"kernel": SGHMC(0.004, 0.7, noise_estimate="fisher"), "steps": 200},
     "hmc": {"kernel": HMC(leapfrog_steps=4), "steps": 80},
+    "mclmc": {"kernel": MCLMC(), "steps": 300},
     "auto": {"kernel": None, "steps": 200},
 }
 
@@ -128,6 +145,38 @@ def test_on_shared_batches_every_chain_gets_the_gradient_of_the_first(trainer):
     )
 
 
+def test_float16_overflows_in_any_chain_keep_the_posterior():
+    problem, scaler = Conjugate(outputs=60), torch.amp.GradScaler("cpu", 2.0**22)
+    options = {"chains": 3, "prior": problem.prior, "trainer": {"plugins": [MixedPrecision("16-mixed", "cpu", scaler)]}}
+    posterior = fit(theirs(problem), problem.loader(50), BAOAB(0.003, 0.7), steps=300, burn_in=0.4, **options)
+    assert problem.matches(posterior) and not problem.matches(posterior, temperature=1.3), problem.found
+
+
+def test_hmc_reads_several_loaders_again():
+    problem = Conjugate(outputs=60)
+    halves = [data.DataLoader(dicts(problem)[start::2], 25, True) for start in (0, 1)]
+    module = theirs(
+        problem, training_step=lambda self, pair, index: sum(on_dicts(self, b, 0)["loss"] for b in pair) / 2
+    )
+    options = {"steps": 40, "chains": 3, "prior": problem.prior, "num_data": 6000, "burn_in": 0.4}
+    posterior = fit(module, halves, HMC(epsilon=0.015, leapfrog_steps=4), **options)
+    assert problem.matches(posterior, bias=0.06) and not problem.matches(posterior, temperature=1.3), problem.found
+
+
+def test_the_command_lines_ensemble_takes_an_own_module(monkeypatch):
+    Path("ensembled.py").write_text(
+        "import pytorch_lightning as pl\nfrom helpers import class_loader\n"
+        "class Data(pl.LightningDataModule):\n    def train_dataloader(self):\n        return class_loader()\n"
+    )
+    for group, target in [("model", "helpers.Classifier"), ("data", "ensembled.Data")]:
+        Path("conf", group).mkdir(parents=True)
+        Path("conf", group, "mine.yaml").write_text(f"_target_: {target}\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    job = "model=mine data=mine sampler=ensemble sampler.kernel.lr=0.1 trainer.max_epochs=3 hydra.run.dir=run"
+    train(["--config-dir", "conf", *job.split()])
+    assert len(Posterior.load("run").draws("net.head.bias").unique(dim=0)) == 4
+
+
 def test_the_energy_of_heads_of_different_sizes_counts_every_term_once():
     def two_heads(self, batch, index):
         squares = (self(batch[0]) - batch[1]).square() / (2 * self.sigma**2)
@@ -157,6 +206,21 @@ def test_auto_takes_all_the_rows_of_a_small_model_and_runs_until_it_has_enough()
     posterior = sampled(theirs(problem), problem.loader(8), prior=problem.prior)
     assert posterior.verdict == "no problem found" and posterior.num_chains == 16
     assert posterior.summary["diagnostics"]["acceptance"] > 0.8 and problem.matches(posterior, bias=0.05)
+
+
+@pytest.mark.parametrize(("batch_size", "chosen"), [(16, "mass=kronecker"), (60, "sampler=mclmc")])
+def test_auto_treats_a_network_as_it_does_on_the_fast_path(batch_size, chosen, monkeypatch):
+    monkeypatch.setattr("sgmcmc.adapt.choices.KRONECKER_STEPS", 400)
+    monkeypatch.setattr("sgmcmc.adapt.choices.MICROCANONICAL_STEPS", 400)
+    own = Classifier()
+    own.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+    bundled, loader = BayesianModule(copy.deepcopy(own.net), Categorical()), class_loader(batch_size=batch_size)
+    options = {"steps": 400, "prior": Gaussian(), "chains": 2}
+    runs = [fit(module, loader, None, directory=name, **options) for name, module in [("a", own), ("b", bundled)]]
+    assert all(chosen in run.summary["chosen"] for run in runs)
+    assert runs[0].summary["gradients"] == runs[1].summary["gradients"]
+    own_nll, bundled_nll = (run.score(module, loader)["nll"] for run, module in zip(runs, [own, bundled], strict=True))
+    assert own_nll == pytest.approx(bundled_nll, rel=0.15) and own_nll < 0.5
 
 
 def test_auto_keeps_to_lightnings_batches_if_the_step_skips_some():
