@@ -14,6 +14,7 @@ nav:
   - Your own model:
       - own-module.md
       - chains.md
+      - fine-tuning.md
       - own-model.md
       - tables.md
       - predicting.md
