@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -176,8 +177,8 @@ def peak_memory(case, directory):
     for size in (1, 10):
         sampled(case, samples * size, f"{directory}/{size}")
     for size, batches in [(1, count), (1, 10 * count), (10, count)]:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            found.append(pool.apply(growth, (case, f"{directory}/{size}", batches)))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found.append(pool.submit(growth, case, f"{directory}/{size}", batches).result())
     print(f"{case:32}" + "".join(f"{value:14.0f}" for value in found), flush=True)
 
 

@@ -24,7 +24,6 @@ from sgmcmc import SGHMC, BayesianModule, Categorical, Sampler
 from sgmcmc.cli.report import report
 from sgmcmc.errors import SettingError
 from sgmcmc.posterior import applying
-from sgmcmc.posterior.step import Step
 from sgmcmc.sampling import evaluation
 
 pytestmark = pytest.mark.filterwarnings("ignore::sgmcmc.VerdictWarning")
@@ -357,16 +356,17 @@ def test_memory_holds_a_block_of_the_data_and_progress_is_shown(monkeypatch, cap
     posterior, _ = sampled(styles.Keywords, pytorch_lightning)
     monkeypatch.setattr(applying, "BLOCK", 400)
     monkeypatch.setattr(applying, "QUIET_SECONDS", 0)
-    alive, counts, heads = weakref.WeakValueDictionary(), [], Step.heads
+    alive, counts, forward = weakref.WeakValueDictionary(), [], styles.Keywords.forward
 
-    def counted_heads(step, batch, labelled=True):
-        alive[len(counts)] = batch["features"]
+    def counted(module, features, **others):
+        output = forward(module, features, **others)
+        alive[id(features)], alive[id(output["scores"])] = features, output["scores"]
         counts.append(len(alive))
-        return heads(step, batch, labelled)
+        return output
 
-    monkeypatch.setattr(Step, "heads", counted_heads)
+    monkeypatch.setattr(styles.Keywords, "forward", counted)
     posterior.score(module_of(styles.Keywords, pytorch_lightning), loader_of(styles.Keywords, 600))
-    assert len(counts) > 60 and max(counts) < 12 and "Predicting:" in capsys.readouterr().err
+    assert len(counts) > 120 and max(counts) < 25 and "Predicting:" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("style", [styles.UNet, styles.PackedTagger, styles.GraphNetwork])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from threading import Event
 from typing import Any
 
 import torch
@@ -118,11 +119,13 @@ def read_heads(
     """`step` returns the loss, with a gradient for the sampled weights. Without `labelled`, its targets are made up."""
     calls: list[Heard] = []
     cuts: list[Tensor] = []
+    is_cut = Event()  # The graph holds on to its hooks, so they must not hold the graph: nothing would free it.
 
     def hear(heard: Heard) -> Any:
         if not _compares_with_data(heard):
             return heard.result()
         calls.append(heard)
+        is_cut.set()
         if heard.function is F.mse_loss:
             cuts.append((heard.arguments[0] - heard.arguments[1]).detach().requires_grad_())
             return F.mse_loss(cuts[-1], torch.zeros_like(cuts[-1]), **heard.keywords)
@@ -130,7 +133,7 @@ def read_heads(
         return cuts[-1].clone()
 
     # Nothing is differentiated below the first cut, so the network's activations are not kept.
-    unsaved = torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach() if calls else None, lambda t: t)
+    unsaved = torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach() if is_cut.is_set() else None, lambda t: t)
     listener = Listener(_WATCHED, hear)
     try:
         with unsaved, shortcuts.watching(), listener.with_distributions(families):
