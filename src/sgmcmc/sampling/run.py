@@ -31,7 +31,7 @@ from sgmcmc.model.joint_prior import JointPrior
 from sgmcmc.model.layers import MOST_JUDGED, has_hidden_units, random_layers
 from sgmcmc.model.likelihoods import likelihood_of
 from sgmcmc.model.pretrained import has_backbone, pretrained_prior
-from sgmcmc.model.priors import Flat
+from sgmcmc.model.priors import Flat, Gaussian
 from sgmcmc.posterior.pooling import differing_density
 from sgmcmc.sampling import tuning
 from sgmcmc.sampling.inspection import inspect_model, log_densities
@@ -155,7 +155,7 @@ class Run:
             "seed": self.seed,
             "tuning": self.tuning,
             "holds_padding": bool(self.weights.prior.padding),
-            "on_backbone": self.on_backbone,
+            "backbone_std": self._backbone_std,
             "starts": self.starts,
             "rereading": tuple(self.rereading),
             "method": self._method(),
@@ -169,8 +169,12 @@ class Run:
     def _read_model(self, data: Split | Rereadable | None, saved: dict[str, Any]) -> None:
         settings, module, batch_size = self.settings, self.module, self.workload.batch_size
         given = Flat() if self.workload.loss_holds_prior else settings.prior
-        self.on_backbone = saved.get("on_backbone", False) if saved else has_backbone(module)
-        default = pretrained_prior(module) if self.on_backbone else tuning.default_prior(self, saved)
+        # They depend on the first weights, which a resumed module no longer has.
+        self._backbone_std = (
+            saved.get("backbone_std") if saved else has_backbone(module) and pretrained_prior(module).std
+        )
+        self.on_backbone = bool(self._backbone_std)
+        default = Gaussian(self._backbone_std, "initial") if self._backbone_std else tuning.default_prior(self, saved)
         make = partial(JointPrior, module, given, saved.get("holds_padding", True), default)
         prior = joint_prior(module, make, takes_half=self.on_backbone)
         self.likelihood = likelihood_of(module, settings.likelihood)
