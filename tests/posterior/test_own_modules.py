@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from sgmcmc import SGHMC, BayesianModule, Categorical, Sampler
+from sgmcmc import SGD, SGHMC, BayesianModule, Categorical, Sampler
 from sgmcmc.cli.report import report
 from sgmcmc.errors import SettingError
 from sgmcmc.posterior import applying
@@ -85,6 +85,8 @@ def test_any_style_is_judged_scored_and_predicted_with_no_argument(style, packag
     if style is styles.PackedTagger:
         found = torch.cat([rows[: len(words)] for rows, (words, _) in zip(found, val.dataset, strict=True)])
     torch.testing.assert_close(found.view_as(expected), expected, rtol=1e-4, atol=1e-5)
+    densities = posterior.log_likelihoods(module, val)[0]
+    assert (math.log(8) - densities.logsumexp(0)).mean().item() == pytest.approx(nll, rel=1e-4)
     assert posterior.predictive_draws(module, val).shape[:3] == (1, 8, 23)
     (tested,) = package.Trainer(**QUIET).test(posterior.as_module(module), val, verbose=False)
     assert tested["test/nll"] == pytest.approx(nll, rel=1e-4)
@@ -185,6 +187,8 @@ def test_a_step_that_always_augments_is_not_used_to_predict(package):
         training_step = styles.Augments.training_step
 
     posterior, val = sampled(Noisy, package)
+    losses = posterior.runs[0].held_out()[0]  # Under the same noise, nearby samples have nearly the same loss.
+    assert losses.diff(dim=0).abs().mean() < 0.2 * losses.std(1).mean()
     with pytest.raises(SettingError, match="random numbers"):
         posterior.predict(module_of(Noisy, package), val)
 
@@ -288,6 +292,14 @@ def test_early_stopping_and_checkpoints_watch_the_average(package):
     module = module_of(styles.Augments, package)
     assert summary()["metrics"]["val/nll"] == pytest.approx(posterior.score(module, val)["nll"])
     assert int(Path(saver.best_model_path).stem.rpartition("=")[2]) > 200 and "on_validation_end" not in vars(stopper)
+
+
+def test_an_optimiser_can_be_stopped_on_its_scores(package):
+    stopper, loader = package.callbacks.EarlyStopping("val/nll", min_delta=10), loader_of(styles.Squares, 40)
+    options = {"steps": 400, "val": loader, "package": package, "trainer": {"callbacks": [stopper]}}
+    with pytest.warns(UserWarning, match="unfinished"):
+        fit(module_of(styles.Squares, package), loader, SGD(0.01), **options)
+    assert summary()["steps"] == 80
 
 
 def test_a_run_that_is_stopped_on_one_sample_says_so(package):

@@ -17,7 +17,7 @@ class Watchers:
     """A callback that monitors the average is called only when it has new draws, so `patience` counts those times."""
 
     def __init__(self, trainer: Any, cleanup: ExitStack) -> None:
-        self._trainer, self._draws = trainer, 0
+        self._trainer, self._draws, self._updates = trainer, 0, 0
         watching = [callback for callback in trainer.callbacks if is_a(callback, "EarlyStopping", "ModelCheckpoint")]
         self._of_average = [callback for callback in watching if callback.monitor in AVERAGES]
         self._stoppers = [callback for callback in watching if is_a(callback, "EarlyStopping")]
@@ -31,6 +31,7 @@ class Watchers:
         if self._of_average and self._trainer.world_size > 1:
             values = self._trainer.strategy.broadcast(values)
         self._trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
+        self._updates += "val/nll" in values and (draws > self._draws or not draws)  # An optimiser has no draws.
         self._draws, self._ours = draws, {name.replace("/last", "") for name in values}
 
     def note(self) -> str:
@@ -50,8 +51,10 @@ class Watchers:
 
         def gated(*arguments: Any) -> None:
             nonlocal seen
-            if self._draws > seen or (self._ours and monitor not in self._ours):  # The module may log that name itself.
-                seen = self._draws
+            if self._updates > seen or (
+                self._ours and monitor not in self._ours
+            ):  # The module may log that name itself.
+                seen = self._updates
                 hook(*arguments)
 
         return gated

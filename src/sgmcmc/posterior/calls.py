@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 
 from sgmcmc.batches import arrays_in, called, rows_in, tensors_in
 from sgmcmc.flavours import is_a, overrides
-from sgmcmc.functional import Tensors
+from sgmcmc.functional import Tensors, seeded
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.distributions import drawn
 from sgmcmc.model.likelihoods import Likelihood
@@ -172,8 +172,8 @@ class OfLoss(Call):
         return []
 
     def scored(self, samples: int) -> list[Tensors]:
-        torch.default_generator.manual_seed(0)  # A step that is random gets the same noise under every sample.
-        loss = self.step.run(self.inputs)
+        with seeded(0):  # Fresh noise under each sample would make them look independent.
+            loss = self.step.run(self.inputs)
         return [] if loss is None else [{"nll": loss.detach().reshape(1)}]
 
 

@@ -270,6 +270,7 @@ class Posterior:
             data: As for `score`.
             likelihood: As for `predict`.
         """
+        self._warn()
         return -results.for_each_draw(self._applied(module, data, "score", likelihood), self.num_draws, results.nll_of)
 
     def to_arviz(

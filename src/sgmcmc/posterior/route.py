@@ -58,6 +58,7 @@ class Route:
         )
         self.scored = purpose in ("score", "judge")
         self.step: Step | None = None
+        self.obstacle = ""
         self._network: LayerCall | None = None
         by_output = likelihood is not None or purpose == "outputs"
         by_forward = by_output and has_method(module, "forward")
@@ -107,11 +108,11 @@ class Route:
                     faults[method] = "shows no likelihood that is known here"
             except Exception as error:
                 faults[method] = f"fails on these data ({type(error).__name__}: {error})"
+        self.obstacle = "The module's " + ", and ".join(f"{method} {fault}" for method, fault in faults.items())
         if self.purpose == "judge" and not by_output and not faults[next(iter(faults))].startswith("fails"):
             return Step(module, (), METHODS[0])
-        found = ", and ".join(f"{method} {fault}" for method, fault in faults.items())
         cure = "" if by_output else f" {NEEDS_LIKELIHOOD}"
-        raise SettingError(f"The module's {found}. Give it what it is trained on, with or without the targets.{cure}")
+        raise SettingError(f"{self.obstacle}. Give it what it is trained on, with or without the targets.{cure}")
 
     def _whole(self, batch: Any) -> tuple[Any, bool]:
         batch = mapped(lambda array: torch.tensor(array) if array.dtype.kind in "biuf" else array, batch, np.ndarray)

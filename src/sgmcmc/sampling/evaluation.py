@@ -52,6 +52,11 @@ class Evaluation:
     def has_scores(self) -> bool:
         return bool(self._targets)
 
+    @property
+    def obstacle(self) -> str:
+        """Why there are no scores."""
+        return self._route.obstacle
+
     def average(self, store: Reader, draws: int) -> dict[str, float]:
         """Of the first so many draws."""
         for samples in store.states(range(self.draws, draws)):
@@ -136,6 +141,7 @@ class Evaluation:
         with self._route.facts.running(module), seeded(0):
             for call, size in zip(self._calls(), self._sizes, strict=False):
                 rows, most = max(rows_in(call.inputs), (call.numbers() + size) // 32), max(1, RESULTS // max(size, 1))
+                most = 1 if isinstance(call, OfLoss) else most  # Batched samples would not share its noise.
                 traced, wanted = [], TRACED - sum(part.shape[1] for part in trace)
                 for parts in zip(*(tensor.split(most) for tensor in samples.values()), strict=True):
                     with torch.random.fork_rng(devices=[]):  # A loader may draw random numbers too.

@@ -162,8 +162,8 @@ class Monitor:
                 raise
             found, notes = {}, [f"The validation data are not used. {error}"]  # Nobody asked for scores.
         if "val" in found and not found["val"].has_scores:
+            notes = [f"{found['val'].obstacle}. To have the average scored, pass Sampler(likelihood=)."]
             found = {} if run.identifiable else {"val": found["val"]}
-            notes = ["The average has no scores, since the loss shows no likelihood: pass likelihood=."]
         self._test, self.evaluations = found.pop("test", None), found
         return notes
 
