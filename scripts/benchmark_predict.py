@@ -23,7 +23,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
-from sgmcmc import SGHMC, BayesianModule, Categorical, Posterior, Sampler
+from sgmcmc import SGHMC, BayesianModule, Categorical, Normal, Posterior, Sampler
 from sgmcmc.flavours import quiet_lightning
 
 ROUNDS = 5
@@ -81,8 +81,8 @@ def block(inputs, outputs):
     return nn.Sequential(*layers[0], *layers[1])
 
 
-def mlp(inputs, width):
-    return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, 10))
+def mlp(inputs, width, outputs=10):
+    return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, outputs))
 
 
 def rows(inputs):
@@ -108,6 +108,11 @@ CASES = {
     "BayesianModule, 784-100-10": (
         lambda: BayesianModule(mlp(784, 100), Categorical()),
         lambda: tuple(rows(784)().values()),
+        *(80, 50),
+    ),
+    "regression, 784-100-1": (
+        lambda: BayesianModule(mlp(784, 100, 1), Normal(1.0)),
+        lambda: (torch.randn(128, 784), torch.randn(128)),
         *(80, 50),
     ),
     "own, 20-50-10": (lambda: Own(mlp(20, 50)), rows(20), 80, 200),

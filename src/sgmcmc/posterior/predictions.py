@@ -156,13 +156,18 @@ class NormalAverage(NumberAverage):
         means, variances = (values[name].cpu().unsqueeze(-1) for name in ("mean", "variance"))
         if self._mixture.count == len(means):
             mean, epistemic, aleatoric = self._parts()
-            self._grid = mean.unsqueeze(-1) + (epistemic + aleatoric).sqrt().unsqueeze(-1) * GRID
-            self._erf_sum = torch.zeros_like(self._grid)
-        # This is most of a prediction's time, so it goes in pieces that stay in the cache.
-        rows = max(1, PIECE // (len(means) * self._grid[0].numel()))
-        pieces = self._grid.split(rows), self._erf_sum.split(rows), means.split(rows, 1), variances.split(rows, 1)
-        for grid, total, mean, variance in zip(*pieces, strict=True):
-            total += (grid - mean).mul_((2 * variance).rsqrt()).erf_().sum(0)
+            self._origin, self._unit = mean.unsqueeze(-1), (epistemic + aleatoric).sqrt().unsqueeze(-1)
+            self._erf_sum = GRID.new_zeros(*mean.shape, len(GRID))
+        # This is most of a prediction's time, so it goes in pieces that stay in the cache, and if it can in float32.
+        kind = torch.float32 if all(1e-3 <= level <= 1 - 1e-3 for level in self.levels) else torch.float64
+        offsets, slopes = (
+            ((means - self._origin) / self._unit).to(kind),
+            (self._unit * (2 * variances).rsqrt()).to(kind),
+        )
+        rows, grid = max(1, PIECE // (len(means) * self._erf_sum[0].numel())), GRID.to(kind)
+        pieces = self._erf_sum.split(rows), offsets.split(rows, 1), slopes.split(rows, 1)
+        for total, offset, slope in zip(*pieces, strict=True):
+            total += (grid - offset).mul_(slope).erf_().sum(0)
 
     def _quantiles(self) -> list[Tensor]:
         below = (self._erf_sum / self._mixture.count).add_(1).div_(2).clamp_(1e-15, 1 - 1e-15)
@@ -174,8 +179,8 @@ class NormalAverage(NumberAverage):
         wanted = torch.special.ndtri(scores.new_tensor(level))
         upper = (scores < wanted).sum(-1, keepdim=True).clamp(1, len(GRID) - 1)
         low, high = scores.gather(-1, upper - 1), scores.gather(-1, upper)
-        ends = self._grid.gather(-1, upper - 1), self._grid.gather(-1, upper)
-        return torch.lerp(*ends, ((wanted - low) / (high - low)).nan_to_num(0.5).clamp(0, 1)).squeeze(-1)
+        share = ((wanted - low) / (high - low)).nan_to_num(0.5).clamp(0, 1)
+        return (self._origin + self._unit * torch.lerp(GRID[upper - 1], GRID[upper], share)).squeeze(-1)
 
 
 class DrawnAverage(NumberAverage):

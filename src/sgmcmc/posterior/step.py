@@ -127,7 +127,8 @@ class Step:
         with torch.inference_mode(False), torch.enable_grad(), unvalidated():
             own = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
             weights = {name: tensor.clone() for name, tensor in own.items() if tensor.is_inference()}
-            weights |= {name: weights.get(name, own[name]).detach().requires_grad_() for name in self.sampled}
+            frozen = [name for name in self.sampled if name in weights or not own[name].requires_grad]
+            weights |= {name: weights.get(name, own[name]).detach().requires_grad_() for name in frozen}
             run, shortcuts = partial(self.run, batch, True), Shortcuts(self._networks)
             with standing_in(self.module, **self._quiet):  # Or a shortcut would take these for the step's own changes.
                 read = partial(read_heads, run, shortcuts, self.divisor, labelled, self._families)
