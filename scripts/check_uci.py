@@ -1,6 +1,6 @@
 """Test log-likelihood of model=mlp with sampler=auto, against that network's tuned MAP, on UCI's usual splits.
 
-python scripts/check_uci.py FOLDER [NAME ...]
+python scripts/check_uci.py FOLDER [NAME ...] [--splits N] [--no-map]
 
 FOLDER holds NAME.csv, with the target in column y, and NAME-test-rows.json: a list of row numbers for each split.
 Both train on the same rows. A tenth of the others picks the MAP's weight decay, step size, stopping point and noise.
@@ -82,13 +82,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=["concrete", "energy", "yacht"])
+    parser.add_argument("--splits", type=int, default=20, help="the first so many")
+    parser.add_argument("--map", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     for name in options.names:
         path = options.folder / f"{name}.csv"
-        splits = json.loads((options.folder / f"{name}-test-rows.json").read_text())
-        auto, flagged, *points = np.array([(*sampled(path, rows), *tuned_map(path, rows)) for rows in splits]).T
-        print(f"{name}: auto {mean_and_error(auto)}; {flagged.sum():.0f} of {len(splits)} runs called unreliable")
-        for title, point in zip(["MAP", "MAP with the test set's noise"], points, strict=True):
+        splits = json.loads((options.folder / f"{name}-test-rows.json").read_text())[: options.splits]
+        auto, flagged = np.array([sampled(path, rows) for rows in splits]).T
+        points = np.array([tuned_map(path, rows) for rows in splits]).T if options.map else []
+        print(f"{name}: auto {mean_and_error(auto)}; {flagged.sum():.0f} of {len(splits)} runs called unreliable", flush=True)
+        for title, point in zip(["MAP", "MAP with the test set's noise"], points, strict=False):
             print(f"  {title} {mean_and_error(point)}, auto's gain {mean_and_error(auto - point)}", flush=True)
 
 

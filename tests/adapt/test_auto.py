@@ -11,7 +11,8 @@ from sgmcmc.zoo.densities import DoubleWell, GaussianGrid
 
 
 @pytest.mark.parametrize("sigma", [0.02, 5.0])
-def test_a_strangers_module_gets_its_posterior_from_its_gradients_alone(sigma):
+def test_a_strangers_module_gets_its_posterior_from_its_gradients_alone(sigma, monkeypatch):
+    monkeypatch.setattr("sgmcmc.sampling.rereading.CHECK_WORK", 0)  # As for data too large to read again.
     problem = Conjugate(sigma=sigma, prior_std=sigma * 4)
     posterior = fit(Regression(problem), problem.loader(), None, steps=1500, prior=problem.prior)
     assert problem.matches(posterior), problem.found
@@ -61,6 +62,7 @@ def test_the_printed_overrides_repeat_the_run(capsys):
 
 
 def test_the_warm_up_backs_off_from_divergence(monkeypatch):
+    monkeypatch.setattr("sgmcmc.sampling.rereading.CHECK_WORK", 0)
     settings = online.OnlineTuner.settings
 
     def reckless(tuner, setup, geometry):
