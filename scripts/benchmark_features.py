@@ -27,12 +27,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import sgmcmc.cli.running
 import sgmcmc.report.page  # noqa: F401
-from sgmcmc import SGHMC, Gaussian, Posterior, Sampler
+from sgmcmc import SGHMC, Posterior, Sampler
 from sgmcmc.cli.predict import predict
 from sgmcmc.cli.report import report
 from sgmcmc.cli.train import CONFIGS, train
-from sgmcmc.functional import in_pieces
-from sgmcmc.zoo.images import mnist_bnn
 
 FULL_DATA = {"metropolis", "hmc", "naive_sghmc"}
 
@@ -155,45 +153,6 @@ def quiet():
         yield
 
 
-def against_bare_passes(samples=200):
-    """Predicting 10,000 MNIST images, against as many forward passes at the better of two batch sizes."""
-    module, inputs = mnist_bnn(Gaussian()).eval(), torch.randint(256, (10_000, 1, 28, 28), dtype=torch.uint8)
-
-    @torch.no_grad()
-    def bare(batches):
-        for _ in range(samples):
-            for batch in batches:
-                module(batch)
-
-    def seconds(function, *arguments):
-        start = time.perf_counter()
-        function(*arguments)
-        return time.perf_counter() - start
-
-    with tempfile.TemporaryDirectory() as run:
-        with quiet():
-            training("model=mnist_bnn", "sampler=sghmc", f"sampler.samples={samples}", run=run)()
-        rounds = [
-            (
-                seconds(lambda: Posterior.load(run).predict(module, inputs)),
-                min(seconds(bare, [inputs]), seconds(bare, in_pieces(inputs))),
-            )
-            for _ in range(3)
-        ]
-    ours, passes = np.median(rounds, 0)
-    print(f"predict: {ours:.2f} s, bare passes: {passes:.2f} s, {np.median([a / b for a, b in rounds]):.2f}×")
-
-
-class Clock(pl.Callback):
-    """CPU seconds for each step, after the first tenth of them."""
-
-    def on_train_batch_end(self, trainer, *arguments):
-        if trainer.global_step == trainer.max_steps // 10:
-            self.started = time.process_time()
-        elif trainer.global_step == trainer.max_steps - 1:  # The last one writes a checkpoint.
-            self.step = (time.process_time() - self.started) / (trainer.global_step - trainer.max_steps // 10)
-
-
 def against_adam(rounds=5):
     """A step of an own module under Sampler(SGHMC) and under Adam, and four chains against one; in turns."""
 
@@ -231,8 +190,6 @@ def main():
         if any(part in case for part in wanted):
             (small, small_peak), (large, large_peak) = (in_a_fork(case, size) for size in (1, 10))
             print(f"{case:30}{small:8.2f}{large:8.2f}{small_peak:8.0f}{large_peak:8.0f}", flush=True)
-    if any(part in "bare passes" for part in wanted):
-        against_bare_passes()
     if any(part in "against Adam" for part in wanted):
         against_adam()
 

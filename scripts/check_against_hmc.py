@@ -8,6 +8,7 @@ The problem is 1,000 MNIST digits at 14 × 14 pixels and one hidden layer of 32 
 import argparse
 import os
 import tempfile
+import warnings
 
 import torch
 from torch import nn
@@ -34,6 +35,7 @@ def probabilities(train, test, seed, **options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--trajectories", type=int, default=400, help="of 100 leapfrog steps each")
+    warnings.simplefilter("ignore", sgmcmc.VerdictWarning)  # One chain cannot pass.
     data = MNIST(os.environ.get("SGMCMC_DATA", "data"))
     data.setup()
     train, test = (

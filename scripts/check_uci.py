@@ -90,7 +90,10 @@ def main():
         splits = json.loads((options.folder / f"{name}-test-rows.json").read_text())[: options.splits]
         auto, flagged = np.array([sampled(path, rows) for rows in splits]).T
         points = np.array([tuned_map(path, rows) for rows in splits]).T if options.map else []
-        print(f"{name}: auto {mean_and_error(auto)}; {flagged.sum():.0f} of {len(splits)} runs called unreliable", flush=True)
+        print(
+            f"{name}: auto {mean_and_error(auto)}; {flagged.sum():.0f} of {len(splits)} runs called unreliable",
+            flush=True,
+        )
         for title, point in zip(["MAP", "MAP with the test set's noise"], points, strict=False):
             print(f"  {title} {mean_and_error(point)}, auto's gain {mean_and_error(auto - point)}", flush=True)
 

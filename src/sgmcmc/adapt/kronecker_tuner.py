@@ -22,7 +22,9 @@ from sgmcmc.kernels import MCLMC, Auto
 MOMENTUM = 0.99
 REACH = 1e-3  # The largest η·H, for the curvature that the prior and the gradient noise imply.
 MEASURED_REACH = 0.02  # For that of nearly exact gradients.
-HEAT = 0.7
+# Only the noise's diagonal is discounted, and the rest warms the directions that the data inform most. A run longer
+# than so many epochs can afford smaller steps, which shrink that error.
+HEAT, HEAT_EPOCHS = 0.7, 40
 # A loader's batches may cancel each other's noise over an epoch, and that of control variates grows away from their
 # anchor. Such noise gets a small share, of which half is discounted.
 UNSURE_HEAT, UNSURE_DISCOUNT = 0.1, 0.5
@@ -126,7 +128,8 @@ class KroneckerTuner(Tuner):
         state, temperature, noise = self.state, setup.temperature, self.state.noise
         assert noise is not None and state.moments.squares is not None
         momentum = MOMENTUM if self.kernel.given_momentum is None else self.kernel.given_momentum
-        heat, discount = (HEAT, 1.0) if self._is_white(setup) else (UNSURE_HEAT, UNSURE_DISCOUNT)
+        share = HEAT * min(1, HEAT_EPOCHS * self.batches / setup.plan.horizon) ** 0.5
+        heat, discount = (max(share, UNSURE_HEAT), 1.0) if self._is_white(setup) else (UNSURE_HEAT, UNSURE_DISCOUNT)
         prior = basis.squared().inward(setup.potential.prior_curvature(step.position))
         curvature = learned_mass("diagonal", noise / self.batches, setup.weights, prior, floor=1e-4)
         # The exact gradient's variance is T·H, which shows only where it stands well clear of the noise.
