@@ -705,3 +705,68 @@ def test_a_scaled_density_is_refused_with_a_cure_that_works():
             run(divided)
     cured = run(lambda z, b: mixture(z, b).mean() / 4, num_data=4 * ROWS)
     assert_samples(cured, lambda z, b: mixture(z, b).sum(), 4 * ROWS)
+
+
+def log_variance(z, b, m):
+    return (z[..., 0] - b.real[..., 0]) ** 2 * (-z[..., 1]).exp() + z[..., 1]
+
+
+def variance(z, b, m):
+    var = F.softplus(z) + 0.01
+    return 0.5 * ((z - b.real).square() / var + var.log())
+
+
+WRITTEN = {
+    "Poisson": lambda z, b, m: z.exp() - b.bits * z,
+    "logistic": lambda z, b, m: F.softplus(z) - b.bits * z,
+    "margin": lambda z, b, m: F.softplus((1 - 2 * b.bits) * z),
+    "mixture": lambda z, b, m: -(-0.5 * (z - b.real).square()).logsumexp(2),
+    "standardised": lambda z, b, m: 0.5 * ((z - b.real) / m.log_sigma.exp()) ** 2 + m.log_sigma,
+    "sd": lambda z, b, m: (z - b.real) ** 2 / (2 * m.log_sigma.exp() ** 2) + m.log_sigma.exp().log(),
+    "Laplace": lambda z, b, m: (z - b.real).abs() / m.log_sigma.exp() + m.log_sigma,
+    "Student": lambda z, b, m: 2.5 * (((z - b.real) / m.log_sigma.exp()) ** 2 / 4).log1p() + m.log_sigma,
+    "log variance": lambda z, b, m: log_variance(z, b, m) / 2,
+    "variance": variance,
+}
+MULTIPLES = {
+    "outside": lambda terms: 2 * terms.mean(),
+    "inside": lambda terms: (terms * 3).mean(),
+    "the batch's size": lambda terms: terms.mean() * len(terms),
+    "all the rows": lambda terms: terms.sum() * (ROWS / len(terms)),
+}
+
+
+@pytest.mark.parametrize("terms", WRITTEN.values(), ids=WRITTEN)
+def test_a_written_out_density_is_sampled_as_it_is_and_refused_when_multiplied(terms):
+    assert_gradient(lambda z, b, m: terms(z, b, m).mean(), lambda z, b, m: terms(z, b, m).sum())
+    for name, multiple in MULTIPLES.items():
+        with pytest.raises(SettingError, match=r"scaled by a constant|summed over the batch"):
+            run(lambda z, b, m: multiple(terms(z, b, m)), name, data=MORE)  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, b, m: log_variance(z, b, m).mean(),
+        lambda z, b, m: mse(z, b.real) * (-m.log_sigma).exp() + m.log_sigma,
+        lambda z, b, m: ((z - b.real) ** 2 / z.exp()).mean() + z.mean(),
+        lambda z, b, m: 2 * (z[:, 0].exp().mean() - (b.trials * z[:, 0]).mean()),
+        lambda z, b, m: scaled_mse(z, b.real) * len(z),
+    ],
+)
+def test_a_gaussian_without_its_half_and_other_multiples_are_refused(loss):
+    with pytest.raises(SettingError, match=r"Gaussian's 1/2|summed over the batch"):
+        run(loss, data=MORE)
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        lambda z, b: 10 * F.softplus(z[:, 0]) - b.ten * z[:, 0],
+        lambda z, b: 2.5 * ((z - b.real) ** 2 / 4).log1p(),
+        lambda z, b: -3 * (z - b.real).cos(),
+    ],
+    ids=["binomial", "Student", "von Mises"],
+)
+def test_a_factor_that_belongs_to_a_density_is_kept(terms):
+    assert_gradient(reduced(terms, torch.mean), reduced(terms, torch.sum))

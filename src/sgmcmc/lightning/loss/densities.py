@@ -1,25 +1,40 @@
-"""Whether a density that a loss writes out has been divided by a constant, as a flow's loss per dimension has.
+"""Whether a density that a loss writes out is scaled by a constant, as a flow's loss per dimension is.
 
 A constant factor may belong to the density, as 1 / (2σ²) does. But beside a learned normaliser, a square weighs at
 least 1/2 and an absolute value or a `log_prob` at least 1; and some term of every density weighs 1, or all weigh 1/2.
+An error |r|ᵖ / sᵉ with a learned scale s integrates to a constant only beside (e / p)·log s.
 """
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
-from sgmcmc.lightning.loss.graph import SIZES, Node, Part, inputs, kind, parts_of
+from sgmcmc.lightning.loss.graph import RESHAPES, SIZES, Node, Part, inputs, kind, parts_of
 from sgmcmc.lightning.loss.origins import Origins
 
 _ERRORS = ("MseLoss", "SmoothL1Loss", "HuberLoss")
+_LOG_PROBABILITIES = ("Logsumexp", "Softplus", "LogSigmoid")
 _SLACK = 0.999
+
+Powers = dict[tuple[Node, bool], float]  # A product's factors: each node, or if True its exponential, to a power.
 
 
 class Summand(NamedTuple):
-    """`least` is the weight that it has in a density, where its form shows that."""
+    """`least` is the weight that it has in a density, where its form shows that.
 
-    node: Node
+    One number that is added to many terms has all their `weight`, and `share` is the part that one of them gives.
+    """
+
+    part: Part
     weight: float
     least: float | None
+    share: float
+    count: float
+    sign: int
+
+    @property
+    def node(self) -> Node:
+        return self.part.node
 
 
 def summands(part: Part, weight: float, origins: Origins) -> list[Summand]:
@@ -29,7 +44,10 @@ def summands(part: Part, weight: float, origins: Origins) -> list[Summand]:
     for inner in parts_of(part.node, origins.device, "Mean", down_to=origins.likelihoods) if is_sum else [part]:
         is_plain = not inner.learned_scale and not (is_sum and inner.uneven)
         least = _least_weight(inner.node, origins) if is_plain else None
-        found.append(Summand(inner.node, weight * (inner.coefficient if is_sum else 1), least))
+        own, sign = (weight * inner.coefficient, part.sign * inner.sign) if is_sum else (weight, part.sign)
+        slots = max(1, part.shape.numel())
+        count = inner.count * part.count / slots if is_sum else part.count
+        found.append(Summand(inner, own, least, min(1, inner.shape.numel() / slots), count, sign))
     return found
 
 
@@ -46,6 +64,55 @@ def is_scaled(found: list[Summand], has_normaliser: bool) -> bool:
         return True  # In bits.
     halves = (len(found) > 1 or has_normaliser) and heaviest > _SLACK / 2
     return len(others) == len(found) and heaviest < _SLACK and not halves
+
+
+def is_multiplied(found: list[Summand], normalisers: list[Summand], origins: Origins) -> bool:
+    """`normalisers` are the loss's other parts."""
+    if _normalising_power([*found, *normalisers], origins) > 1 / _SLACK:
+        return True
+    if normalisers or all(is_error(summand.node) for summand in found):
+        return False
+    # The factor of a lone logarithm or cosine may be a Student's degrees of freedom or a concentration.
+    is_whole = len(found) > 1 or kind(found[0].node) in _LOG_PROBABILITIES or found[0].node in origins.likelihoods
+    return is_whole and all(_SLACK * each.weight * each.share > (each.least or 1) for each in found)
+
+
+def _normalising_power(found: list[Summand], origins: Origins) -> float:
+    """For one error with a learned scale and its normaliser, the power to which their density is raised. Else 0."""
+    logs: Counter = Counter()
+    errors = []
+    for summand in found:
+        powers = _powers(summand.node, origins) if kind(summand.node) != "Log" else {}
+        for above, below in zip(summand.part.path, summand.part.path[1:], strict=False):
+            if kind(above) in ("Mul", "Div"):  # A learned scale outside the mean.
+                powers |= _powers(above, origins, skipped=below)
+        if any(kind(node) in ("Sub", "Rsub", "MseLoss") and not exp for node, exp in powers):
+            errors.append((powers, summand.count))
+            continue
+        is_log = kind(summand.node) == "Log"
+        for key, power in (_powers(inputs(summand.node)[0], origins) if is_log else {(summand.node, True): 1}).items():
+            logs[key] += summand.sign * summand.weight * summand.count * power
+    if len(errors) != 1 or len(logs) != 1:
+        return 0
+    ((powers, count),), ((scale, total),) = errors, logs.items()
+    residuals = [power * (1 + (kind(key[0]) == "MseLoss")) for key, power in powers.items() if key != scale]
+    return -total * residuals[0] / (powers[scale] * count) if len(residuals) == 1 and powers.get(scale) and count else 0
+
+
+def _powers(node: Node, origins: Origins, skipped: Node | None = None) -> Powers:
+    name, below = kind(node), [child for child, _ in node.next_functions]
+    if name == "Exp":
+        parts = parts_of(below[0], origins.device, "Mean")
+        return {(part.node, True): part.sign * part.coefficient for part in parts}
+    known = {"Mul": (1, 1), "Div": (1, -1), "Sqrt": (0.5,), "Rsqrt": (-0.5,), "Reciprocal": (-1,), "Abs": (1,)}
+    exponents: tuple = (1,) if name in RESHAPES else known.get(name, ())
+    if name == "Pow" and isinstance(exponent := getattr(node, "_saved_exponent", None), int | float):
+        exponents = (exponent,)
+    powers: Powers = {} if exponents else {(node, False): 1}
+    for child, exponent in zip(below, exponents, strict=False):
+        for key, power in ({} if child in (None, skipped) else _powers(child, origins)).items():
+            powers[key] = powers.get(key, 0) + exponent * power
+    return powers
 
 
 def is_error(node: Node) -> bool:

@@ -43,10 +43,11 @@ class Reading:
         self._refuse_faults(self.rule.faults)
         if self.rule.scaled and not (settings.num_data or settings.generalised):
             raise SettingError(
-                "The training loss writes out a density that seems to be divided by a constant, as a loss per "
-                "dimension or in bits is, which would temper the posterior. Return the mean over rows of −log p "
-                "itself. Or keep the loss and pass Sampler(num_data=N), where N × the loss is −log p of all the data: "
-                f"{size:,} × the dimension for a loss per dimension, and {size:,} if the factor belongs to the density."
+                "The training loss writes out a density that seems to be scaled by a constant, as a loss per "
+                "dimension, in bits or without a Gaussian's 1/2 is, which would temper the posterior. Return the mean "
+                "over rows of −log p itself. Or keep the loss and pass Sampler(num_data=N), where N × the loss is "
+                f"−log p of all the data: {size:,} × the dimension for a loss per dimension. If the factor belongs to "
+                f"the density, as a number of trials does, N is the number of terms: {size:,} with one for each row."
             )
         seen = [(_sizes(parts, self.rule), count)]
         if self.rule.countable and not settings.num_data:
@@ -237,7 +238,7 @@ class Reading:
                 shapes = [[part.shape for part in parts] for parts in (once, twice, *again)]
                 if shapes == shapes[:2] * 3:
                     rule.faults, rule.countable = [CONTRASTIVE], False
-            elif index in rule.undivided and after.count > before.count > 0 and before.weight == after.weight:
+            elif after.count > before.count > 0 and _is_summed(index, rule, before, after):
                 raise SettingError(
                     "The training loss is summed over the batch, so lr would depend on the batch's size. "
                     "Return the mean over the batch (reduction='mean')."
@@ -295,6 +296,13 @@ class _Results(TorchFunctionMode):
 
 def _scale_input(index: int, factor: float, gradients: tuple, _: tuple) -> tuple:
     return tuple(g * factor if place == index and g is not None else g for place, g in enumerate(gradients))
+
+
+def _is_summed(index: int, rule: Rule, before: Part, after: Part) -> bool:
+    """Also as in mean * len(y), where a written-out density would take the batch's size for a factor of its own."""
+    unit = next((head.units[index] for head in rule.heads if index in head.units), None)
+    grows = unit is not None and math.isclose(unit.of(after), 2 * unit.of(before)) and unit.of(after) > 0
+    return grows or (index in rule.undivided and before.weight == after.weight)
 
 
 def _is_one(factor: float) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc.errors import SettingError
-from sgmcmc.lightning.loss.densities import is_error, is_scaled, summands
+from sgmcmc.lightning.loss.densities import is_error, is_multiplied, is_scaled, summands
 from sgmcmc.lightning.loss.graph import (
     LEVEL,
     LOGS,
@@ -142,7 +142,12 @@ def _is_scaled(rule: Rule, parts: list[Part], targets: dict[int, Tensor | None],
     # Parts with no target are pieces of one density, which must keep their proportions.
     pieces = [head.divisor(parts) for i, head in written if targets[i] is None and not is_error(parts[i].node)]
     has_normaliser = len(rule.spans) + len(rule.silent) < len(parts)
-    return bool(found) and (is_scaled(found, has_normaliser) or not _all_close(pieces))
+    if not found:
+        return False
+    others = [part for index, part in enumerate(parts) if index not in rule.spans and index not in rule.silent]
+    divisor = written[0][1].divisor(parts)
+    normalisers = [each for part in others for each in summands(part, part.weight * divisor, origins)]
+    return is_scaled(found, has_normaliser) or is_multiplied(found, normalisers, origins) or not _all_close(pieces)
 
 
 def _count(index: int, parts: list[Part], scored: list[int], origins: Origins, rows: int, rule: Rule) -> Unit:
