@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sgmcmc.cli import config as configs
 from sgmcmc.cli import trust
-from sgmcmc.cli.messages import short_errors
+from sgmcmc.cli.messages import plain_warnings, short_errors
 from sgmcmc.cli.outputs import ENDINGS, check_output
 from sgmcmc.errors import check_choice
 from sgmcmc.runs import files
@@ -18,7 +18,7 @@ def report(arguments: list[str]) -> None:
     parser.add_argument("--best", action="store_true", help="of a swept method, keep only the best row on validation")
     parser.add_argument("--trust", action="store_true", help="let the runs' configs import code from elsewhere")
     options = parser.parse_args(arguments)
-    with short_errors(), trust.imports(options.trust):
+    with short_errors(), trust.imports(options.trust), plain_warnings():
         suffix = options.out.suffix.lower()
         check_choice("--out's ending", suffix, ENDINGS)
         from sgmcmc.cli.building import rebuild

@@ -209,7 +209,7 @@ class Chain:
         if not self.state.readings.first_loss.isfinite().all():
             cure = "The loss was not finite even at the start: look for NaN in the data and the initial weights."
         elif "loss is" in cause:
-            cure = f"{_ZERO_DENSITY} If it is not, lower lr."
+            cure = _ZERO_DENSITY + " If it is not, lower lr." * bool(self.state.given_step_size)
         elif not self.state.given_step_size:
             cure = (
                 "The warm-up found no stable step. Standardise the inputs, narrow the prior or write a hierarchy in "
