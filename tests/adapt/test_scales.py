@@ -8,7 +8,7 @@ import torch
 from helpers import Conjugate, assert_same_draws, class_loader, fit
 from torch import nn
 
-from sgmcmc import SGHMC, BayesianModule, Categorical, Gaussian, Normal, Posterior, SgmcmcError
+from sgmcmc import MCLMC, SGHMC, SWAG, VI, BayesianModule, Categorical, Gaussian, Normal, Posterior, SgmcmcError
 from sgmcmc.runs.store import Reader
 
 pytestmark = pytest.mark.filterwarnings("ignore:The verdict")
@@ -87,3 +87,37 @@ def test_a_resumed_run_learns_the_same_scales(stop, monkeypatch):
 def test_a_list_of_the_wrong_length_names_the_layers():
     with pytest.raises(SgmcmcError, match=r"3 stds for 2 layers: 0\.weight, 2\.weight"):
         network_run(Gaussian([1, 2, 3]))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "steps", "cause"),
+    [(VI(0.01), 200, "VI cannot learn"), (SWAG(0.01), 200, "SWAG cannot learn"), (SGHMC(0.01), 50, "has 10 steps")],
+)
+def test_a_run_that_would_leave_the_scales_at_one_is_refused(kernel, steps, cause):
+    with pytest.raises(SgmcmcError, match=cause):
+        network_run(Gaussian("auto"), kernel, steps=steps, chains=1)
+
+
+def test_a_named_sampler_plans_auto_and_prints_what_it_learned(capsys):
+    posterior = network_run(Gaussian("auto"), SGHMC(0.01), verbose=True)
+    printed, override = capsys.readouterr().out, f"model.prior.std=[{scales()[0]},{scales()[1]}]"
+    assert "std='auto'" in printed and f"The warm-up chose: {override}" in printed
+    assert posterior.summary["chosen"] == override
+
+
+def test_the_advice_to_take_a_smaller_step_keeps_the_learned_prior():
+    advice = network_run(Gaussian("auto"), MCLMC()).summary["advice"][0]
+    assert f"energy_error=0.0005 model.prior.std=[{scales()[0]},{scales()[1]}]" in advice
+
+
+def test_a_lone_number_keeps_its_scale():
+    class Tempered(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 3)
+            self.log_gain = nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            return super().forward(x) * self.log_gain.exp()
+
+    fit(BayesianModule(Tempered(), Categorical(), Gaussian("auto")), class_loader(), SGHMC(0.01), steps=200)
+    assert scales()[0] != 1 and scales()[1] == 1

@@ -16,6 +16,7 @@ from sgmcmc.engine.mass import Basis
 
 LOOKS, LOOKS_PER_UPDATE, UPDATES_PER_BASIS = 240, 8, 5
 LAST = 0.8  # The share of the warm-up after which the chains settle under the final scales.
+FEWEST = 8  # Fewer loose numbers, such as a log noise sd, would be pinned near zero by a scale fitted to them.
 
 
 @dataclass
@@ -67,7 +68,8 @@ class LearnScales(Adapter):
             fisher = (squares - old**-2).clamp_min(0) / self.batches  # The gradient's variance is T·(batches·F + λ).
             weight = (fisher / (fisher + old**-2)).square()
             estimate = ((weight * values.square()).sum() / weight.sum()).sqrt().item()
-            scales.append((old * estimate) ** 0.5 if estimate > 0 else old)
+            has_scale = len(values) >= FEWEST * len(offsets) or len(setup.weights.shapes[layer[0]]) > 1
+            scales.append((old * estimate) ** 0.5 if has_scale and estimate > 0 else old)
         return scales
 
 

@@ -46,7 +46,8 @@ class Monitor:
         self._held_out = held_out
         run.workload.notes.extend(self._read_held_out())
         self.seconds = {"total": 0.0, "sampling": 0.0, "compiling": 0.0}
-        self._tuning, self._compiling = run.automatic, bool(run.recorded)
+        self._tuning = run.automatic or bool(run.chain.setup.potential.learned)
+        self._compiling = bool(run.recorded)
         self._judged: tuple[int, dict[str, Any]] = (-1, {})
         self._lap = self._shown = started
 
@@ -128,7 +129,7 @@ class Monitor:
             "chains": chains,
             "temperature": float(run.settings.temperature),
             "seconds": dict(self.seconds),
-            "chosen": run.overrides() if run.automatic else None,
+            "chosen": run.overrides() or None,
             "metrics": {},
             "warnings": [],
         } | entries

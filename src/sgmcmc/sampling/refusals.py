@@ -1,13 +1,15 @@
 """Settings under which a run cannot give the right distribution."""
 
 from sgmcmc.adapt.mass import DENSE_LIMIT
+from sgmcmc.baselines.base import Baseline
 from sgmcmc.engine.listeners import Setup
 from sgmcmc.errors import SettingError
-from sgmcmc.kernels import CorrectedKernel, Metropolis
+from sgmcmc.kernels import Auto, CorrectedKernel, Metropolis
 from sgmcmc.sampling.settings import Settings
 
 METROPOLIS_LIMIT = 1000
 LEAST_WARM_UP = 8
+LEAST_FOR_SCALES = 40  # Steps of warm-up, which give three updates.
 
 
 def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learns: bool) -> None:
@@ -18,6 +20,7 @@ def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learn
         isinstance(kernel, CorrectedKernel),
         isinstance(settings.mass, str),
     )
+    learns_scales = bool(setup.potential.learned)
     faults = {
         f"{name if kernel.proposes else 'control_variates'} needs an exact U, and with {' and '.join(chance)} there is "
         "none. Use sghmc or csghmc, without control variates": chance
@@ -34,6 +37,12 @@ def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learn
         and not all(map(plan.has_noise, [0, plan.warm_up // 2])),
         f"This sampler learns its settings in burn-in, which has {plan.warm_up} steps and needs {LEAST_WARM_UP}: run "
         "longer or raise burn_in": (learns or getattr(kernel, "adapts", False)) and plan.warm_up < LEAST_WARM_UP,
+        f"{name} cannot learn the prior's scales (std=auto). Give it a number, or the list that a sampler's run "
+        "prints": learns_scales and isinstance(kernel, Baseline),
+        f"The prior's scales (std=auto) are learned in burn-in, which has {plan.warm_up} steps and needs "
+        f"{LEAST_FOR_SCALES}: run longer or raise burn_in": learns_scales
+        and plan.warm_up < LEAST_FOR_SCALES
+        and not isinstance(settings.kernel, Auto),  # There it is a default, which a trial run should not trip over.
         "A given noise_estimate does not go with a learned mass: use 'fisher'": learned_mass
         and kernel.noise_estimate not in (0, "fisher"),
         f"compile=True does not apply to {name}, whose steps cannot be recorded": corrected and settings.compile,

@@ -121,7 +121,8 @@ class Run:
         """With any scales that the warm-up has learned."""
         if self.workload.loss_holds_prior:
             return "the penalty in the training loss"
-        return self.chain.setup.potential.prior_text()
+        is_frozen = self.chain.step >= self.plan.warm_up
+        return self.chain.setup.potential.prior_text() if is_frozen else self.weights.prior.text
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from sgmcmc.posterior.posterior import Posterior, labels
 from sgmcmc.posterior.verdict import UNRELIABLE, Findings, Judged
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.spread import BLOCKS, Moments, Spread
+from sgmcmc.sampling.tuning import scale_overrides
 
 DISPERSION_WORK = 2e10  # Draws × data × parameters that the exact gradients may cost.
 DISPERSION_PASS, DISPERSION_ALARM = 1.15, 1.2
@@ -55,9 +56,11 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: lis
     shown = Findings(own.warnings) if mixing.warnings else own
     verdict = (mixing + shown).summary()
     if (error := getattr(run.chain.setup.kernel, "energy_error", None) or 0) > EXACT_ERROR and not own.warnings:
+        # A named sampler has another default prior, so the learned one goes with it.
+        cure = " ".join([f"sampler=mclmc sampler.kernel.energy_error={EXACT_ERROR:g}", *scale_overrides(run)])
         text = (
             f"The step's energy error of {error:g} explores quickly, and leaves a bias of unknown size. A pass needs "
-            f"at most {EXACT_ERROR:g}: use sampler=mclmc sampler.kernel.energy_error={EXACT_ERROR:g}, and run longer."
+            f"at most {EXACT_ERROR:g}: use {cure}, and run longer."
         )
         advice = [text, *verdict["warnings"], *verdict["advice"]]
         verdict = {"verdict": "approximate: MCLMC with a large step", "warnings": [], "advice": advice}

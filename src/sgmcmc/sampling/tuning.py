@@ -138,9 +138,10 @@ def adapters(run: "Run", potential: Potential, laplace: Laplace | None) -> list[
 
 
 def overrides(run: "Run") -> str:
-    """What Auto settled on, as overrides that repeat it. An lr would rule out the accept step."""
-    learned = run.chain.state.prior.scales
-    scales = [f"model.prior.std=[{','.join(map(str, learned))}]"] * bool(learned)
+    """What the warm-up settled on, as overrides that repeat it. An lr would rule out the accept step."""
+    scales = scale_overrides(run)
+    if not run.automatic:
+        return " ".join(scales)
     if run.tuning == "microcanonical":
         chains = len(run.weights.position)
         error = f"sampler.kernel.energy_error={choices.NETWORK_ERROR}"
@@ -153,6 +154,14 @@ def overrides(run: "Run") -> str:
         "chains": len(run.weights.position),
     }
     return " ".join(["sampler=auto", *(f"sampler.{key}={value}" for key, value in chosen.items() if value), *scales])
+
+
+def scale_overrides(run: "Run") -> list[str]:
+    """For the prior's learned scales, if any. One list cannot stand for those of several patterns."""
+    if run.weights.prior.text.count("std='auto'") > 1:
+        return [f"prior={{{run.prior_text}}}"]
+    learned = run.chain.state.prior.scales
+    return [f"model.prior.std=[{','.join(map(str, learned))}]"] * bool(learned)
 
 
 def _sets_own_steps(run: "Run") -> bool:
