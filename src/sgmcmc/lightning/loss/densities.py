@@ -6,7 +6,7 @@ An error |r|ᵖ / sᵉ with a learned scale s integrates to a constant only besi
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from typing import NamedTuple
 
 from sgmcmc.lightning.loss.graph import RESHAPES, SIZES, Node, Part, inputs, kind, parts_of
@@ -29,7 +29,7 @@ class Summand(NamedTuple):
     weight: float
     least: float | None
     share: float
-    count: float
+    terms: float
     sign: int
 
     @property
@@ -79,7 +79,7 @@ def is_multiplied(found: list[Summand], normalisers: list[Summand], origins: Ori
 
 def _normalising_power(found: list[Summand], origins: Origins) -> float:
     """For one error with a learned scale and its normaliser, the power to which their density is raised. Else 0."""
-    logs: Counter = Counter()
+    logs: Powers = defaultdict(float)
     errors = []
     for summand in found:
         powers = _powers(summand.node, origins) if kind(summand.node) != "Log" else {}
@@ -87,11 +87,11 @@ def _normalising_power(found: list[Summand], origins: Origins) -> float:
             if kind(above) in ("Mul", "Div"):  # A learned scale outside the mean.
                 powers |= _powers(above, origins, skipped=below)
         if any(kind(node) in ("Sub", "Rsub", "MseLoss") and not exp for node, exp in powers):
-            errors.append((powers, summand.count))
+            errors.append((powers, summand.terms))
             continue
         is_log = kind(summand.node) == "Log"
         for key, power in (_powers(inputs(summand.node)[0], origins) if is_log else {(summand.node, True): 1}).items():
-            logs[key] += summand.sign * summand.weight * summand.count * power
+            logs[key] += summand.sign * summand.weight * summand.terms * power
     if len(errors) != 1 or len(logs) != 1:
         return 0
     ((powers, count),), ((scale, total),) = errors, logs.items()
