@@ -8,7 +8,7 @@ from helpers import Conjugate, assert_same_draws, class_data, class_loader, erro
 from torch import nn
 from torch.utils.data import DataLoader
 
-from sgmcmc import MCLMC, BayesianModule, Categorical, Density, Gaussian, SgmcmcError
+from sgmcmc import MCLMC, BayesianModule, Categorical, Density, Gaussian, GaussianGamma, SgmcmcError
 from sgmcmc.adapt import choices
 from sgmcmc.engine.recorded.steps import RecordedSteps
 from sgmcmc.kernels import mclmc
@@ -112,3 +112,9 @@ def test_recorded_steps_adapt_as_plain_ones_do(monkeypatch):
 def test_an_impossible_energy_error_is_refused(error):
     with pytest.raises(SgmcmcError, match="energy_error"):
         MCLMC(error)
+
+
+def test_gibbs_steps_are_refused_since_each_would_undo_the_proposal():
+    module = BayesianModule(nn.Linear(4, 3), Categorical(), GaussianGamma())
+    with pytest.raises(SgmcmcError, match="MCLMC needs one fixed U"):
+        fit(module, class_loader(), MCLMC(), steps=100)

@@ -4,7 +4,7 @@ from sgmcmc.adapt.mass import DENSE_LIMIT
 from sgmcmc.baselines.base import Baseline
 from sgmcmc.engine.listeners import Setup
 from sgmcmc.errors import SettingError
-from sgmcmc.kernels import Auto, CorrectedKernel, Metropolis
+from sgmcmc.kernels import MCLMC, Auto, CorrectedKernel, Metropolis
 from sgmcmc.sampling.settings import Settings
 
 METROPOLIS_LIMIT = 1000
@@ -12,7 +12,7 @@ LEAST_WARM_UP = 8
 LEAST_FOR_SCALES = 40  # Steps of warm-up, which give three updates.
 
 
-def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learns: bool) -> None:
+def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learns: bool, gibbs: bool) -> None:
     """A method that does not suit the model, whose loss depends on `chance`, or the plan."""
     kernel, plan, size = settings.kernel, setup.plan, setup.weights.size
     name, corrected, learned_mass = (
@@ -25,6 +25,8 @@ def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learn
         f"{name if kernel.proposes else 'control_variates'} needs an exact U, and with {' and '.join(chance)} there is "
         "none. Use sghmc or csghmc, without control variates": chance
         and (kernel.proposes or settings.control_variates),
+        "MCLMC needs one fixed U, and Gibbs steps keep changing it. Use hmc or sghmc, or a prior without them, such as "
+        "a Gaussian with std=auto": gibbs and isinstance(kernel, MCLMC),
         f"Metropolis cannot explore {size:,} parameters (its limit is {METROPOLIS_LIMIT:,}). Use sghmc": (
             isinstance(kernel, Metropolis) and size > METROPOLIS_LIMIT
         ),

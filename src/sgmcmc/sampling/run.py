@@ -83,7 +83,7 @@ class Run:
         collector = kernel.collector(setup, settings.burn_in) if isinstance(kernel, Baseline) else None
         adapters = [collector] if collector else tuning.adapters(self, potential, laplace)
         adapters += copy.deepcopy(list(settings.adapters))
-        refuse_unsuitable(self.settings, setup, self.chance, bool(adapters) and not collector)
+        refuse_unsuitable(self.settings, setup, self.chance, bool(adapters) and not collector, self.has_gibbs_steps)
         every = max(log_every, self.plan.horizon // 500)
         self.chain = Chain(setup, adapters, collector, workload.steps_per_epoch, every, centred=self.identifiable)
         watched = self.identifiable and settings.temperature and not (self.is_steady or self.is_exact or collector)
