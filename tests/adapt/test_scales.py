@@ -121,3 +121,11 @@ def test_a_lone_number_keeps_its_scale():
 
     fit(BayesianModule(Tempered(), Categorical(), Gaussian("auto")), class_loader(), SGHMC(0.01), steps=200)
     assert scales()[0] != 1 and scales()[1] == 1
+
+
+def test_large_step_runs_are_compared_when_pooled_and_stay_approximate_in_any_order():
+    for seed, error in enumerate([0.01, 0.01, 0.0005]):
+        network_run(Gaussian(), MCLMC(error), seed, directory=f"{seed}", val=class_loader(), samples=20)
+    for names in ("01", "02", "20"):
+        summary = Posterior.load(*names).summary
+        assert summary["verdict"] == "approximate: MCLMC with a large step" and summary["diagnostics"]["r_hat"] > 0.9

@@ -78,9 +78,10 @@ def pooled_summary(runs: list[Reader], draws: int, scalars: Callable[[], dict[st
         doubts = own.get("doubts", [f"a pass needs this run's own checks, and {missing}."])
         found += Findings(*([f"{run.directory.name}: {line}" for line in lines] for lines in (warnings, doubts)))
         pooled["status"] = pooled["status"] if summary.get("status") == "complete" else "unfinished"
-    verdict = summaries[0].get("verdict", NOT_SHOWN)
-    if verdict.startswith(("optimised", "approximate")):
-        return pooled | {"verdict": verdict, "warnings": found.warnings, "advice": []}
+    verdicts = [summary.get("verdict", NOT_SHOWN) for summary in summaries]
+    label = next((verdict for verdict in verdicts if verdict.startswith(("optimised", "approximate"))), None)
+    if label and not all(checks):  # Only a sampler's chains can be compared.
+        return pooled | {"verdict": label, "warnings": found.warnings, "advice": []}
     traces = [run.held_out() for run in runs]
     judged = None
     if draws and all(summary.get("parameters") for summary in summaries):
@@ -89,11 +90,15 @@ def pooled_summary(runs: list[Reader], draws: int, scalars: Callable[[], dict[st
     elif all(trace is not None and trace.shape[1] >= draws > 0 for trace in traces):
         width = min(trace.shape[2] for trace in traces)  # type: ignore[union-attr]
         judged = Judged.held_out(torch.cat([trace[:, :draws, :width] for trace in traces]))  # type: ignore[index]
-    if not judged:
-        return pooled | (found + Findings(doubts=["The runs have nothing by which to compare their chains."])).summary()
-    starts = {start for own in checks for start in own.get("starts", [])}
-    apart = len(starts) > 1 and len({summary.get("seed") for summary in summaries}) == len(runs)
-    return pooled | {"diagnostics": judged.diagnostics()} | (judged.findings(apart) + found).summary()
+    if judged:
+        starts = {start for own in checks for start in own.get("starts", [])}
+        apart = len(starts) > 1 and len({summary.get("seed") for summary in summaries}) == len(runs)
+        pooled |= {"diagnostics": judged.diagnostics()} | (judged.findings(apart) + found).summary()
+    else:
+        pooled |= (found + Findings(doubts=["The runs have nothing by which to compare their chains."])).summary()
+    if label and not found.warnings:
+        pooled |= {"verdict": label, "warnings": [], "advice": [*pooled["warnings"], *pooled["advice"]]}
+    return pooled
 
 
 def _fixing(learned: str) -> str:
