@@ -153,6 +153,16 @@ def quiet():
         yield
 
 
+class Clock(pl.Callback):
+    """CPU seconds for each step, after the first tenth of them."""
+
+    def on_train_batch_end(self, trainer, *arguments):
+        if trainer.global_step == trainer.max_steps // 10:
+            self.started = time.process_time()
+        elif trainer.global_step == trainer.max_steps - 1:  # The last one writes a checkpoint.
+            self.step = (time.process_time() - self.started) / (trainer.global_step - trainer.max_steps // 10)
+
+
 def against_adam(rounds=5):
     """A step of an own module under Sampler(SGHMC) and under Adam, and four chains against one; in turns."""
 
