@@ -8,7 +8,20 @@ import torch
 from helpers import Conjugate, assert_same_draws, class_loader, fit
 from torch import nn
 
-from sgmcmc import MCLMC, SGHMC, SWAG, VI, BayesianModule, Categorical, Gaussian, Normal, Posterior, SgmcmcError
+from sgmcmc import (
+    MCLMC,
+    SGD,
+    SGHMC,
+    SWAG,
+    VI,
+    BayesianModule,
+    Categorical,
+    Cyclical,
+    Gaussian,
+    Normal,
+    Posterior,
+    SgmcmcError,
+)
 from sgmcmc.runs.store import Reader
 
 pytestmark = pytest.mark.filterwarnings("ignore:The verdict")
@@ -90,12 +103,25 @@ def test_a_list_of_the_wrong_length_names_the_layers():
 
 
 @pytest.mark.parametrize(
-    ("kernel", "steps", "cause"),
-    [(VI(0.01), 200, "VI cannot learn"), (SWAG(0.01), 200, "SWAG cannot learn"), (SGHMC(0.01), 50, "has 10 steps")],
+    ("kernel", "options", "cause"),
+    [
+        (VI(0.01), {}, "VI optimises"),
+        (SWAG(0.01), {}, "SWAG optimises"),
+        (SGD(0.01), {}, "SGD optimises"),
+        (SGHMC(0.01), {"schedule": Cyclical(2)}, "noise_throughout"),
+        (SGHMC(0.01), {"steps": 50}, "has 10 steps"),
+    ],
 )
-def test_a_run_that_would_leave_the_scales_at_one_is_refused(kernel, steps, cause):
+def test_a_run_that_cannot_learn_the_scales_is_refused(kernel, options, cause):
     with pytest.raises(SgmcmcError, match=cause):
-        network_run(Gaussian("auto"), kernel, steps=steps, chains=1)
+        network_run(Gaussian("auto"), kernel, chains=1, samples=None, **options)
+
+
+def test_cycles_with_noise_throughout_find_the_scale():
+    problem = Conjugate(size=400, outputs=100, sigma=1.0, prior_std=0.1)
+    module = BayesianModule(problem.network(), Normal(problem.sigma), Gaussian("auto"))
+    fit(module, problem.loader(20), SGHMC(2e-3), steps=1200, schedule=Cyclical(2, noise_throughout=True))
+    assert scales()[0] == pytest.approx(0.1, rel=0.2)
 
 
 def test_a_named_sampler_plans_auto_and_prints_what_it_learned(capsys):

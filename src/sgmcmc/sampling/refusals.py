@@ -20,7 +20,7 @@ def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learn
         isinstance(kernel, CorrectedKernel),
         isinstance(settings.mass, str),
     )
-    learns_scales = bool(setup.potential.learned)
+    learns_scales = setup.potential.learned and not isinstance(settings.kernel, Auto)  # There it may be the default.
     faults = {
         f"{name if kernel.proposes else 'control_variates'} needs an exact U, and with {' and '.join(chance)} there is "
         "none. Use sghmc or csghmc, without control variates": chance
@@ -39,12 +39,13 @@ def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learn
         and not all(map(plan.has_noise, [0, plan.warm_up // 2])),
         f"This sampler learns its settings in burn-in, which has {plan.warm_up} steps and needs {LEAST_WARM_UP}: run "
         "longer or raise burn_in": (learns or getattr(kernel, "adapts", False)) and plan.warm_up < LEAST_WARM_UP,
-        f"{name} cannot learn the prior's scales (std=auto). Give it a number, or the list that a sampler's run "
-        "prints": learns_scales and isinstance(kernel, Baseline),
+        f"{name} optimises, so it cannot learn the prior's scales (std=auto). Give it a number, or the list that a "
+        "sampler's run prints": learns_scales and (isinstance(kernel, Baseline) or not settings.temperature),
+        "The prior's scales (std=auto) are learned from a chain with noise, and this schedule's warm-up has phases "
+        "without. Set its noise_throughout and a shorter warm_start, or give the prior a number": learns_scales
+        and not all(plan.has_noise(plan.warm_up * tenth // 10) for tenth in range(4, 9)),
         f"The prior's scales (std=auto) are learned in burn-in, which has {plan.warm_up} steps and needs "
-        f"{LEAST_FOR_SCALES}: run longer or raise burn_in": learns_scales
-        and plan.warm_up < LEAST_FOR_SCALES
-        and not isinstance(settings.kernel, Auto),  # There it is a default, which a trial run should not trip over.
+        f"{LEAST_FOR_SCALES}: run longer or raise burn_in": learns_scales and plan.warm_up < LEAST_FOR_SCALES,
         "A given noise_estimate does not go with a learned mass: use 'fisher'": learned_mass
         and kernel.noise_estimate not in (0, "fisher"),
         f"compile=True does not apply to {name}, whose steps cannot be recorded": corrected and settings.compile,
