@@ -67,7 +67,7 @@ def pooled_summary(runs: list[Reader], draws: int, scalars: Callable[[], dict[st
     """The chains' mixing is judged afresh. Whatever else was found in a run still counts."""
     summaries = [summary_of(run) for run in runs]
     chains, found = sum(run.manifest["chains"] for run in runs), Findings()
-    pooled = {"status": "complete", "chains": chains, "samples": chains * draws, "runs": summaries}
+    pooled: dict[str, Any] = {"status": "complete", "chains": chains, "samples": chains * draws, "runs": summaries}
     pooled |= {"temperature": runs[0].manifest["target"].get("temperature"), "parameters": {}, "diagnostics": {}}
     checks = [summary.get("checks") or {} for summary in summaries]
     for run, summary, own in zip(runs, summaries, checks, strict=True):
