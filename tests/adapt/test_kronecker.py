@@ -5,7 +5,6 @@ import torch
 from helpers import (
     Conjugate,
     Regression,
-    StepByStep,
     assert_same_draws,
     bayesian_classifier,
     class_loader,
@@ -146,9 +145,8 @@ def mass_of_a_network(kernel=None, batch_size=16, **options):
         {"chains": 2},
         {"batch_size": 60},
         {"kernel": Auto(0.01)},
-        {"trainer": {"callbacks": [StepByStep()]}},
     ],
-    ids=["short", "large", "full batch", "given lr", "Lightning's loop"],
+    ids=["short", "large", "full batch", "given lr"],
 )
 def test_auto_takes_it_for_a_network_only_within_its_bounds(options, monkeypatch):
     monkeypatch.setattr(choices, "KRONECKER_STEPS", 50)

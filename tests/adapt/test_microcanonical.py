@@ -12,6 +12,7 @@ from sgmcmc import MCLMC, BayesianModule, Categorical, Density, Gaussian, Gaussi
 from sgmcmc.adapt import choices
 from sgmcmc.engine.recorded.steps import RecordedSteps
 from sgmcmc.kernels import mclmc
+from sgmcmc.zoo.densities import GaussianGrid
 
 pytestmark = pytest.mark.filterwarnings("ignore:The verdict")
 EULER = 0.5772157
@@ -99,7 +100,8 @@ def test_recorded_steps_adapt_as_plain_ones_do(monkeypatch):
     taken, advance, problem = [], RecordedSteps.advance, Conjugate(40, 3)
     monkeypatch.setattr(RecordedSteps, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
     monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: graph)
-    options = {"steps": 100, "burn_in": 0.4, "chains": 2, "samples": 9, "trainer": {"accelerator": "cpu"}}
+    options = {"steps": 100, "burn_in": 0.4, "chains": 2, "samples": 9}
+    options["trainer"] = {"accelerator": "cpu", "precision": "64-true"}  # Adapting magnifies the energy's rounding.
     plain, recorded = (
         fit(problem.bayesian(), problem.loader(), MCLMC(1e-3), directory=str(compile), compile=compile, **options)
         for compile in (False, True)
@@ -118,3 +120,8 @@ def test_gibbs_steps_are_refused_since_each_would_undo_the_proposal():
     module = BayesianModule(nn.Linear(4, 3), Categorical(), GaussianGamma())
     with pytest.raises(SgmcmcError, match="MCLMC needs one fixed U"):
         fit(module, class_loader(), MCLMC(), steps=100)
+
+
+def test_approximate_chains_that_are_far_apart_are_unreliable():
+    fit(Density(GaussianGrid(), [0.0, 0.0], spread=5), None, MCLMC(0.01), steps=300)
+    assert summary()["verdict"] == "unreliable" and "chains disagree" in summary()["warnings"][0]

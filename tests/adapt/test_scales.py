@@ -22,6 +22,8 @@ from sgmcmc import (
     Posterior,
     SgmcmcError,
 )
+from sgmcmc.cli.train import train
+from sgmcmc.engine.chain import Chain
 from sgmcmc.runs.store import Reader
 
 pytestmark = pytest.mark.filterwarnings("ignore:The verdict")
@@ -80,8 +82,6 @@ class Stop(Exception):
 @pytest.mark.parametrize("stop", [37, 150])
 def test_a_resumed_run_learns_the_same_scales(stop, monkeypatch):
     whole = network_run(None, directory="whole")
-    from sgmcmc.engine.chain import Chain
-
     advance = Chain.advance
 
     def failing(chain):
@@ -155,3 +155,15 @@ def test_large_step_runs_are_compared_when_pooled_and_stay_approximate_in_any_or
     for names in ("01", "02", "20"):
         summary = Posterior.load(*names).summary
         assert summary["verdict"] == "approximate: MCLMC with a large step" and summary["diagnostics"]["r_hat"] > 0.9
+
+
+def test_a_schedule_with_noiseless_phases_learns_no_scales():
+    options = {"schedule": Cyclical(2), "burn_in": 0.5}
+    network_run(None, **options)
+    train(["model=mlp", "sampler.schedule=cyclical", "trainer.max_steps=100", "hydra.run.dir=mlp"])
+    assert [Reader(run).manifest["target"]["prior"][:16] for run in ("run", "mlp")] == [
+        "Gaussian(std=1.0",
+        "Gaussian(std=0.5",
+    ]
+    with pytest.raises(SgmcmcError, match="learned from a chain with noise"):
+        network_run(Gaussian("auto"), directory="asked", **options)

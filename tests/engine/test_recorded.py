@@ -124,7 +124,9 @@ def test_a_compiled_convolutional_network_gives_the_same_chain(monkeypatch):
 def test_convolutions_are_compiled_only_where_they_gain(model, steps, chains, channels_last, compiled):
     data = Split(photographs(2) if channels_last else photographs(2).contiguous(), torch.zeros(2))
     plan, weights = SimpleNamespace(horizon=steps), SimpleNamespace(size=150_000)
-    chain = SimpleNamespace(state=SimpleNamespace(position=torch.zeros(chains)), setup=SimpleNamespace(plan=plan))
+    chain = SimpleNamespace(
+        state=SimpleNamespace(position=torch.zeros(chains), coordinates=None), setup=SimpleNamespace(plan=plan)
+    )
     assert (
         pays(
             chain,

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from sgmcmc.cli import trust as trusting
 from sgmcmc.cli.instantiating import call, is_foreign
@@ -48,6 +48,9 @@ def resolved(composed: DictConfig, hydra_config: Any) -> Config:
     typed = [override.partition("=")[0].lstrip("+") for override in hydra_config.overrides.task]
     if "tuned.chains" not in typed and _steps_through_lightning(composed.trainer):
         composed.tuned.chains = 1
+    if composed.sampler.get("schedule") and composed.tuned.get("network_std") == "auto":
+        with open_dict(composed):  # The schedule may switch off the noise from which scales are learned.
+            del composed.tuned["network_std"]
     config: Any = parts.with_names(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     tuned, trainer = config.pop("tuned"), config["trainer"]
     if all(trainer[length] is None for length in LENGTHS) and tuned["small"] and is_left_to_auto(config):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc.errors import StoreError
-from sgmcmc.posterior.verdict import NOT_SHOWN, Findings, Judged
+from sgmcmc.posterior.verdict import NOT_SHOWN, Findings, Judged, as_approximate
 from sgmcmc.runs.files import SUMMARY, read_json
 from sgmcmc.runs.store import Reader
 
@@ -96,9 +96,7 @@ def pooled_summary(runs: list[Reader], draws: int, scalars: Callable[[], dict[st
         pooled |= {"diagnostics": judged.diagnostics()} | (judged.findings(apart) + found).summary()
     else:
         pooled |= (found + Findings(doubts=["The runs have nothing by which to compare their chains."])).summary()
-    if label and not found.warnings:
-        pooled |= {"verdict": label, "warnings": [], "advice": [*pooled["warnings"], *pooled["advice"]]}
-    return pooled
+    return as_approximate(pooled, label) if label and not found.warnings else pooled
 
 
 def _fixing(learned: str) -> str:

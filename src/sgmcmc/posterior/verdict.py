@@ -12,6 +12,7 @@ from sgmcmc.posterior.diagnostics import Mixing, mixing
 PASS, NOT_SHOWN, UNRELIABLE = "no problem found", "convergence not shown", "unreliable"
 LEAST_ESS = 100
 R_HAT_ADVICE, R_HAT_PASS, R_HAT_ALARM = 1.01, 1.05, 1.2
+R_HAT_LOST = 1.5  # Beyond this, chains do not even approximate one law.
 FEW_CYCLES = 8
 SEPARATE_MODES = (
     "each chain has settled in a mode of its own, so the modes' weights are unknown, and a longer run may not help. "
@@ -33,6 +34,13 @@ class Findings:
     def summary(self) -> dict[str, Any]:
         verdict = UNRELIABLE if self.warnings else NOT_SHOWN if self.doubts else PASS
         return {"verdict": verdict, "warnings": self.warnings, "advice": self.doubts + self.advice}
+
+
+def as_approximate(summary: dict[str, Any], label: str) -> dict[str, Any]:
+    """For a method that claims no exactness: slow mixing is then advice, unless the chains are far apart."""
+    if summary["diagnostics"].get("r_hat", 0) > R_HAT_LOST and summary["warnings"]:
+        return summary
+    return summary | {"verdict": label, "warnings": [], "advice": [*summary["warnings"], *summary["advice"]]}
 
 
 @dataclass

@@ -10,7 +10,7 @@ from sgmcmc.engine.readings import means
 from sgmcmc.engine.target import exact
 from sgmcmc.kernels.mclmc import EXACT_ERROR
 from sgmcmc.posterior.posterior import Posterior, labels
-from sgmcmc.posterior.verdict import UNRELIABLE, Findings, Judged
+from sgmcmc.posterior.verdict import UNRELIABLE, Findings, Judged, as_approximate
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.spread import BLOCKS, Moments, Spread
 from sgmcmc.sampling.tuning import scale_overrides
@@ -35,8 +35,8 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: lis
     if (approximation := run.settings.kernel.approximation) or not run.settings.temperature:
         label = f"approximate: {approximation}" if approximation else "optimised, not sampled"
         parameters = judged.table(sampled=False) if judged and run.identifiable else {}
-        summary = {"parameters": parameters, "diagnostics": {}, "verdict": UNRELIABLE if warnings else label}
-        return summary | {"warnings": warnings, "advice": []}
+        labelled = {"parameters": parameters, "diagnostics": {}, "verdict": UNRELIABLE if warnings else label}
+        return labelled | {"warnings": warnings, "advice": []}
     diagnostics, own = _readings(run), Findings([*warnings, *filter(None, [run.settings.kernel.caveat])])
     parameters = judged.table() if judged and run.identifiable else {}
     if judged:
@@ -54,7 +54,12 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: lis
         mixing.advice.append(f"There are {diagnostics['ess']:,.0f} effective draws, where {wanted:,} were wanted.")
     checks = {"starts": sorted(set(run.starts))[:4], "warnings": own.warnings, "doubts": own.doubts}
     shown = Findings(own.warnings) if mixing.warnings else own
-    verdict = (mixing + shown).summary()
+    summary: dict[str, Any] = {
+        "parameters": parameters,
+        "diagnostics": diagnostics,
+        **(mixing + shown).summary(),
+        "checks": checks,
+    }
     if (error := getattr(run.chain.setup.kernel, "energy_error", None) or 0) > EXACT_ERROR and not own.warnings:
         # A named sampler has another default prior, so the learned one goes with it.
         cure = " ".join([f"sampler=mclmc sampler.kernel.energy_error={EXACT_ERROR:g}", *scale_overrides(run)])
@@ -62,10 +67,9 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: lis
             f"The step's energy error of {error:g} explores quickly, and leaves a bias of unknown size. A pass needs "
             f"at most {EXACT_ERROR:g}: use {cure}, and run longer."
         )
-        advice = [text, *verdict["warnings"], *verdict["advice"]]
-        verdict = {"verdict": "approximate: MCLMC with a large step", "warnings": [], "advice": advice}
-        checks["doubts"] = [text, *own.doubts]
-    return {"parameters": parameters, "diagnostics": diagnostics, **verdict, "checks": checks}
+        summary["advice"], checks["doubts"] = [text, *summary["advice"]], [text, *own.doubts]
+        return as_approximate(summary, "approximate: MCLMC with a large step")
+    return summary
 
 
 def _judge_law(

@@ -29,13 +29,11 @@ if TYPE_CHECKING:  # A run calls these in turn while it is being built.
 
 
 def default_prior(run: "Run", saved: dict[str, Any]) -> Prior:
-    """Where the user names none."""
-    learns = (
-        "std='auto'" in saved["identity"]["prior"]
-        if saved
-        else run.automatic and is_deep(run.module) and has_hidden_units(run.module)
-    )
-    return Gaussian("auto" if learns else 1.0)
+    """Where the user names none. Scales are learned from a chain with noise, which a user's schedule may switch off."""
+    if saved:
+        return Gaussian("auto" if "std='auto'" in saved["identity"]["prior"] else 1.0)
+    is_network = is_deep(run.module) and has_hidden_units(run.module)
+    return Gaussian("auto" if is_network and run.automatic and not run.settings.schedule else 1.0)
 
 
 def usual_chains(run: "Run", size: int) -> int:
