@@ -42,7 +42,7 @@ def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learn
         f"{name} optimises, so it cannot learn the prior's scales (std=auto). Give it a number, or the list that a "
         "sampler's run prints": learns_scales and (isinstance(kernel, Baseline) or not settings.temperature),
         "The prior's scales (std=auto) are learned from a chain with noise, and this schedule's warm-up has phases "
-        "without. Set its noise_throughout and a shorter warm_start, or give the prior a number": setup.potential.learned
+        "without. Set noise_throughout and a shorter warm_start, or give the prior a number": setup.potential.learned
         and not all(plan.has_noise(plan.warm_up * tenth // 10) for tenth in range(4, 9)),
         f"The prior's scales (std=auto) are learned in burn-in, which has {plan.warm_up} steps and needs "
         f"{LEAST_FOR_SCALES}: run longer or raise burn_in": learns_scales and plan.warm_up < LEAST_FOR_SCALES,
