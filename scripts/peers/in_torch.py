@@ -79,7 +79,7 @@ def callback(*arguments):
 
 
 def posteriors_steps(model, inputs, targets, batch_size, device, lr, momentum, precision):
-    """A function that takes so many steps, on the model's own tensors."""
+    """A function that takes so many steps, and leaves the weights in the model."""
     import posteriors
 
     module, inputs, targets, size = UsersModule(model).to(device), inputs.to(device), targets.to(device), len(targets)
@@ -99,6 +99,8 @@ def posteriors_steps(model, inputs, targets, batch_size, device, lr, momentum, p
             sampler.update(
                 state, (inputs, targets) if batch_size == size else (inputs[rows], targets[rows]), inplace=True
             )
+        for name, parameter in module.named_parameters():
+            parameter.data = state.params[name]
         return state.log_posterior.isfinite()
 
     return advance

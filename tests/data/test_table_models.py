@@ -63,3 +63,15 @@ def test_an_mlp_regresses_and_classifies():
     Path("run").rename("regression")
     classes = {"x": x, "y": np.array(["a", "b", "c"])[(np.abs(x) * 1.5).astype(int)]}
     assert sampled(classes, "model=mlp", "trainer.max_steps=1500")["metrics"]["test/accuracy"] > 0.85
+
+
+def test_a_rare_category_of_one_class_keeps_a_prior_on_the_log_odds_and_passes():
+    random = np.random.default_rng(0)
+    rare, y = np.arange(1000) < 3, (np.arange(1000) >= 3) & (random.random(1000) < 0.5)
+    columns = {"kind": np.where(rare, "rare", "common"), "y": y.astype(int)}
+    result = sampled(columns, "model=logistic_regression", "data.holdout=0", "data.batch_size=1000")
+    grid = np.linspace(-20, 10, 3001)
+    weights = special.softmax(-(grid**2) / (2 * 2.5**2) + 3 * special.log_expit(-grid - special.logit(y[3:].mean())))
+    found = result["parameters"]["kind=rare"]
+    assert abs(found["mean"] - weights @ grid) < 4 * found["sd"] / found["ess"] ** 0.5 + 0.02
+    assert result["verdict"] == "no problem found"

@@ -17,7 +17,7 @@ from sgmcmc.data.tensors import Split, TensorData, checksum, shuffled_rows
 from sgmcmc.errors import DataError, SettingError, check_choice, check_count
 from sgmcmc.limits import check_limits
 
-LEAST_INDICATOR_SCALE = 0.2  # Divided by its sd, a rare category would get a prior of hundreds on the log odds.
+RARE_SD = 0.1  # Divided by a smaller sd, an indicator would get a prior of tens or hundreds on the log odds.
 MOST_FEATURES = 450
 _MARKS = {None: None, "point": ".", "comma": ","}
 
@@ -186,7 +186,7 @@ class Table(TensorData):
         kept = self._independent(survey, standard.T @ standard / len(standard), scales, len(targets))
         _check_size(self.path, len(survey.file), len(kept), survey.notes)
         is_indicator = ((inputs == 0) | (inputs == 1)).all(0)
-        scales = np.where(is_indicator, np.maximum(scales, LEAST_INDICATOR_SCALE), scales)
+        scales = np.where(is_indicator & (scales < RARE_SD), 1, scales)
         schema |= {"features": [names[k] for k in kept], "means": means[kept].tolist(), "scales": scales[kept].tolist()}
         schema["rows"] = len(targets)
 
