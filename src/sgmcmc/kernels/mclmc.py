@@ -9,7 +9,7 @@ from sgmcmc.errors import check_number
 from sgmcmc.kernels.adjusted import AdjustedLangevin
 from sgmcmc.kernels.base import State
 
-EXACT_ERROR = 5e-4  # An energy error up to this leaves a bias of a few per cent at most.
+EXACT_ERROR = 5e-4  # The usual energy error for a run that is to be nearly unbiased.
 FORGETTING = 0.02
 
 
