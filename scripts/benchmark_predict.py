@@ -24,7 +24,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 from sgmcmc import SGHMC, BayesianModule, Categorical, Normal, Posterior, Sampler
-from sgmcmc.flavours import quiet_lightning
+from sgmcmc.compat import quiet_lightning
 
 ROUNDS = 5
 

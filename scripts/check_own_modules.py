@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from sgmcmc import SGHMC, Gaussian, Sampler
-from sgmcmc.flavours import quiet_lightning
+from sgmcmc.compat import quiet_lightning
 
 STEPS, BATCH = 3000, 32
 

@@ -23,7 +23,7 @@ from verdict_zoo.models import problems
 
 import sgmcmc
 from sgmcmc import BAOAB, HMC, SGHMC, SGLD, SGNHT, Constant, Cyclical, Metropolis, NaiveSGHMC, Polynomial, Posterior
-from sgmcmc.flavours import quiet_lightning
+from sgmcmc.compat import quiet_lightning
 
 SCHEDULES = [Constant(), Constant(), Polynomial(), Cyclical(4), Cyclical(40), Cyclical(10, noise_throughout=True)]
 

@@ -24,7 +24,7 @@ Tensors = dict[str, Tensor]
 # Up to this many numbers a sample, Python's overhead outweighs the arithmetic and batching pays.
 BATCHED_SIZE = 20_000
 PIECE = 2**19  # Input numbers; a GPU takes eight times as many.
-TURNS = threading.RLock()  # Threads take turns, since samples stand in for a module's weights.
+MODULE_LOCK = threading.RLock()  # Threads take turns, since samples stand in for a module's weights.
 
 
 class _Caller(nn.Module):
@@ -75,7 +75,7 @@ def eval_mode(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Evaluation that leaves no trace on a running chain."""
-    with TURNS, eval_mode(module), torch.no_grad(), preserved_randomness():
+    with MODULE_LOCK, eval_mode(module), torch.no_grad(), preserved_randomness():
         yield
 
 
@@ -98,7 +98,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def standing_in(owner: object, **attributes: Any) -> Iterator[None]:
+def patched(owner: object, **attributes: Any) -> Iterator[None]:
     state = vars(owner)
     before = {name: state[name] for name in attributes if name in state}
     state.update(attributes)
@@ -120,12 +120,12 @@ def tapped(layers: Iterable[nn.Module], tap: Callable[[nn.Module, Any], Any]) ->
     with ExitStack() as stack:
         for layer in layers:
             forward = update_wrapper(partial(through, layer, layer.forward), layer.forward)
-            stack.enter_context(standing_in(layer, forward=forward))
+            stack.enter_context(patched(layer, forward=forward))
         yield
 
 
 @torch.inference_mode(False)
-def twin(module: Any, share_weights: bool = True) -> Any:
+def working_copy(module: Any, share_weights: bool = True) -> Any:
     """A copy whose buffers, metrics and lists are its own. Its parameters are the module's, whatever stands in."""
     values = [value for layer in module.modules() for name, value in vars(layer).items() if name != "_modules"]
     kept = [value for value in values if isinstance(value, torch.utils.data.Dataset)]

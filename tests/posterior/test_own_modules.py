@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from sgmcmc import SGD, SGHMC, BayesianModule, Categorical, Sampler
 from sgmcmc.cli.report import report
 from sgmcmc.errors import SettingError
-from sgmcmc.posterior import applying
+from sgmcmc.posterior import predictor
 from sgmcmc.sampling import evaluation
 
 pytestmark = pytest.mark.filterwarnings("ignore::sgmcmc.VerdictWarning")
@@ -132,8 +132,8 @@ def test_ragged_batches_are_padded_and_blocks_change_nothing(package, monkeypatc
     whole, scores = posterior.predict(module, val).probabilities, posterior.score(module, val)
     assert whole.shape == (23, 8, 3) and whole.isnan().any()
     assert summary()["metrics"]["val/nll"] == pytest.approx(scores["nll"])  # On all the batches, not the first alone.
-    monkeypatch.setattr(applying, "BLOCK", 200)
-    monkeypatch.setattr(applying, "RESULTS", 200)
+    monkeypatch.setattr(predictor, "BLOCK", 200)
+    monkeypatch.setattr(predictor, "RESULTS", 200)
     torch.testing.assert_close(posterior.predict(module, val).probabilities, whole, equal_nan=True)
     assert posterior.score(module, val) == pytest.approx(scores)
     assert posterior.outputs(module, val)[0].shape == (1, 8, 23, 8, 3)
@@ -366,8 +366,8 @@ def test_a_step_that_hands_over_its_state_by_an_attribute(package):
 
 def test_memory_holds_a_block_of_the_data_and_progress_is_shown(monkeypatch, capsys):
     posterior, _ = sampled(styles.Keywords, pytorch_lightning)
-    monkeypatch.setattr(applying, "BLOCK", 400)
-    monkeypatch.setattr(applying, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(predictor, "BLOCK", 400)
+    monkeypatch.setattr(predictor, "QUIET_SECONDS", 0)
     alive, counts, forward = weakref.WeakValueDictionary(), [], styles.Keywords.forward
 
     def counted(module, features, **others):

@@ -11,9 +11,9 @@ from torch import nn
 
 from sgmcmc.cli.config import Config
 from sgmcmc.cli.instantiating import call, factory_of, value_of
+from sgmcmc.compat import package_of
 from sgmcmc.data.tensors import TensorData
 from sgmcmc.errors import SettingError, SgmcmcError
-from sgmcmc.flavours import package_of
 from sgmcmc.runs.files import verify_checkpoint
 from sgmcmc.runs.store import Reader
 

@@ -16,9 +16,9 @@ from sgmcmc.cli import ranks
 from sgmcmc.cli.building import build_data, build_model, load_weights
 from sgmcmc.cli.instantiating import call
 from sgmcmc.cli.trainers import build_trainer, ranks_to_start
+from sgmcmc.compat import Callback, quiet_lightning
 from sgmcmc.data.table import Table
 from sgmcmc.errors import StoreError
-from sgmcmc.flavours import Callback, quiet_lightning
 from sgmcmc.model.layers import has_hidden_units, random_layers
 from sgmcmc.runs import files
 

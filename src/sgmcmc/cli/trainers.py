@@ -10,8 +10,8 @@ import torch
 
 from sgmcmc.cli.config import Config, on_several_devices
 from sgmcmc.cli.instantiating import value_of
+from sgmcmc.compat import package_of
 from sgmcmc.errors import SettingError
-from sgmcmc.flavours import package_of
 
 
 def build_trainer(config: Config, module: Any, callbacks: list[Any], directory: Path) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc.chunks import Chunks
-from sgmcmc.flavours import LightningDataModule
+from sgmcmc.compat import LightningDataModule
 from sgmcmc.functional import in_pieces
 from sgmcmc.limits import check_limits
 from sgmcmc.seeds import numpy_generator

@@ -17,21 +17,22 @@ from torch import Tensor
 
 from sgmcmc import seeds
 from sgmcmc.adapt.start import Start
+from sgmcmc.compat import Callback
 from sgmcmc.engine.listeners import Adapter
 from sgmcmc.engine.schedules import Schedule
 from sgmcmc.errors import DivergenceError, SettingError, StoreError
-from sgmcmc.flavours import Callback
 from sgmcmc.kernels import SGD, Auto, Kernel
-from sgmcmc.lightning import backbone, checkpoints, loaders, private
-from sgmcmc.lightning.handed_back import HandedBack
-from sgmcmc.lightning.held_out import held_out
+from sgmcmc.lightning import backbone, checkpoints, private
+from sgmcmc.lightning.child_process import SharedWithParent
+from sgmcmc.lightning.data import loaders
+from sgmcmc.lightning.data.held_out import held_out
 from sgmcmc.lightning.interrupts import Interrupts
 from sgmcmc.lightning.lazy import materialise
 from sgmcmc.lightning.loss.scoring import step_facts
+from sgmcmc.lightning.metric_callbacks import MetricCallbacks
 from sgmcmc.lightning.optimizer import ChainOptimizer, ChainScheduler
 from sgmcmc.lightning.refusals import refuse_unsupported
 from sgmcmc.lightning.source_choice import choose_source
-from sgmcmc.lightning.watchers import Watchers
 from sgmcmc.model.distribution_priors import PriorLike
 from sgmcmc.model.layers import check_selection, freeze_others, frozen_norms
 from sgmcmc.model.likelihoods import LikelihoodLike
@@ -77,8 +78,8 @@ class Sampler(Callback):
         verbose: Print the plan, the progress and the results.
     """
 
-    directory = HandedBack[Path](Path)
-    summary = HandedBack[dict[str, Any]](dict)
+    directory = SharedWithParent[Path](Path)
+    summary = SharedWithParent[dict[str, Any]](dict)
 
     def __init__(
         self,
@@ -205,7 +206,7 @@ class Sampler(Callback):
         source.set_validation_interval(workload, run.plan.horizon)
         source.attach(run)
         self.directory = choose_directory(trainer, settings.directory, saved.get("directory"))
-        self._watchers = Watchers(trainer, self._cleanup)
+        self._watchers = MetricCallbacks(trainer, self._cleanup)
         if trainer.is_global_zero:
             self._open(trainer, run, started)
         self._run, self._saved_at = run, time.monotonic()

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from sgmcmc.compat import is_a, overrides
 from sgmcmc.data.tensors import Batches
 from sgmcmc.engine.gradients import in_turn
 from sgmcmc.engine.workload import Workload
 from sgmcmc.errors import SettingError
-from sgmcmc.flavours import is_a, overrides
 from sgmcmc.functional import seeded
-from sgmcmc.lightning import loaders
-from sgmcmc.lightning.coverage import Coverage, coverage_of, refuse_sorted
-from sgmcmc.lightning.feeds import rows_in
+from sgmcmc.lightning.data import loaders
+from sgmcmc.lightning.data.coverage import Coverage, coverage_of, refuse_sorted
+from sgmcmc.lightning.data.feeds import rows_in
+from sgmcmc.lightning.data.padding import Padding
+from sgmcmc.lightning.data.rows import rows_of_batch
 from sgmcmc.lightning.loss.graph import Node
 from sgmcmc.lightning.loss.startup import has_own_loss, inspect_loss, loader_rows
 from sgmcmc.lightning.own_step import Batch, OwnStep
-from sgmcmc.lightning.padding import Padding
-from sgmcmc.lightning.rows import rows_of_batch
 from sgmcmc.lightning.source import Source
 from sgmcmc.lightning.step_target import LoaderData, StepTarget
 from sgmcmc.sampling.run import Run

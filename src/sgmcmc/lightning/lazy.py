@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import seeded, uncompiled
 from sgmcmc.lightning import private
-from sgmcmc.lightning.feeds import twin_of
+from sgmcmc.lightning.data.feeds import independent_copy
 from sgmcmc.lightning.own_step import Batch, OwnStep
 
 
@@ -16,7 +16,7 @@ def materialise(trainer: Any, module: Any) -> None:
     if not _lazy_names(module):
         return
     with seeded(0):
-        data = next(private.batches_of(trainer, twin_of))
+        data = next(private.batches_of(trainer, independent_copy))
     step = OwnStep(trainer, module)
     with step.unseen(), uncompiled(), torch.no_grad():
         step.as_written(step.transferred(Batch(data, 1)))

@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from sgmcmc.adapt.choices import usual_batch_size
 from sgmcmc.adapt.start import Start
+from sgmcmc.compat import overrides, package_of, quiet_lightning
 from sgmcmc.engine.listeners import Adapter
 from sgmcmc.engine.schedules import Schedule
 from sgmcmc.errors import SettingError, VerdictWarning, check_count
-from sgmcmc.flavours import overrides, package_of, quiet_lightning
 from sgmcmc.functional import moved_to
 from sgmcmc.kernels import MCLMC, SGD, Auto, CorrectedKernel, Kernel
 from sgmcmc.lightning.callback import Sampler

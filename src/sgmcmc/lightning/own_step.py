@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc.batches import mapped
-from sgmcmc.flavours import is_a
+from sgmcmc.compat import is_a
 from sgmcmc.lightning import private
 from sgmcmc.lightning.loss.reading import Reading
 from sgmcmc.lightning.loss.trial import ignore

@@ -7,7 +7,7 @@ from typing import Any
 from pytorch_lightning.utilities import CombinedLoader, rank_zero_only
 
 from sgmcmc import seeds
-from sgmcmc.flavours import is_a
+from sgmcmc.compat import is_a
 
 
 def checkpoint_of(trainer: Any) -> dict[str, Any]:
@@ -19,13 +19,13 @@ def given_train_loader(trainer: Any) -> Any:
     return trainer.fit_loop._data_source.dataloader()
 
 
-def batches_of(trainer: Any, twin: Callable[[Any], Any]) -> Iterator[Any]:
-    """An epoch from the `twin` of each training loader, combined as the Trainer combines them."""
+def batches_of(trainer: Any, copy_of: Callable[[Any], Any]) -> Iterator[Any]:
+    """An epoch from a copy of each training loader, combined as the Trainer combines them."""
     own = trainer.fit_loop._combined_loader
     own = given_train_loader(trainer) if own is None else own
     own = own if is_a(own, "CombinedLoader") else CombinedLoader(own, "max_size_cycle")
     combined = type(own)(own.iterables, own._mode)
-    combined.flattened = [twin(loader) for loader in own.flattened]
+    combined.flattened = [copy_of(loader) for loader in own.flattened]
     return (batch for batch, *_ in combined)
 
 

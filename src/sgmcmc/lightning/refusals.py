@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
+from sgmcmc.compat import is_a, overrides
 from sgmcmc.errors import SettingError
-from sgmcmc.flavours import is_a, overrides
 from sgmcmc.kernels import Auto
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.layers import MOST_JUDGED

@@ -13,7 +13,8 @@ from sgmcmc.engine.recorded.replayed import ReplayedSteps
 from sgmcmc.engine.target import ResidentTarget
 from sgmcmc.engine.workload import Workload
 from sgmcmc.kernels import CorrectedKernel
-from sgmcmc.lightning import loaders, private
+from sgmcmc.lightning import private
+from sgmcmc.lightning.data import loaders
 from sgmcmc.lightning.source import Source
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.sampling.run import Run

@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 
+from sgmcmc.compat import is_a, overrides
 from sgmcmc.data.tensors import Batches, Split
 from sgmcmc.errors import SettingError
-from sgmcmc.flavours import is_a, overrides
-from sgmcmc.lightning import loaders, private
+from sgmcmc.lightning import private
 from sgmcmc.lightning.closure import ClosureSource
+from sgmcmc.lightning.data import loaders
+from sgmcmc.lightning.data.rows import rows_of
 from sgmcmc.lightning.loss.startup import inspect_loss
 from sgmcmc.lightning.resident import ResidentSource
-from sgmcmc.lightning.rows import rows_of
 from sgmcmc.lightning.source import Source
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.sampling.settings import Settings

@@ -15,8 +15,8 @@ from sgmcmc.engine.target import Anchor, Target
 from sgmcmc.engine.weights import Weights, as_real
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import BATCHED_SIZE, PIECE, seeded, uncompiled
-from sgmcmc.lightning.coverage import Coverage
-from sgmcmc.lightning.feeds import MOST_BYTES, Feed, bytes_in, feed_of_batches, feed_of_rows
+from sgmcmc.lightning.data.coverage import Coverage
+from sgmcmc.lightning.data.feeds import MOST_BYTES, Feed, bytes_in, feed_of_batches, feed_of_rows
 from sgmcmc.lightning.loss.rule import BATCH_SCALE, CONTRASTIVE, NO_SUM
 from sgmcmc.lightning.loss.startup import has_own_loss
 from sgmcmc.lightning.own_step import Batch, OwnStep

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from sgmcmc.batches import called
+from sgmcmc.compat import LightningModule
 from sgmcmc.errors import SettingError
-from sgmcmc.flavours import LightningModule
 from sgmcmc.model.distribution_priors import PriorLike, by_pattern
 from sgmcmc.model.distributions import unvalidated
 from sgmcmc.model.likelihoods import Likelihood, LikelihoodLike, as_likelihood

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from sgmcmc.batches import arrays_in, called, rows_in, tensors_in
-from sgmcmc.flavours import is_a, overrides
+from sgmcmc.compat import is_a, overrides
 from sgmcmc.functional import Tensors, seeded
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.distributions import drawn
 from sgmcmc.model.likelihoods import Likelihood
-from sgmcmc.posterior.heads import OVER_CLASSES, Head, distributions_of
-from sgmcmc.posterior.listening import LOG_PROB
 from sgmcmc.posterior.metrics import point_scores, score_output
-from sgmcmc.posterior.step import Step
+from sgmcmc.posterior.step.heads import OVER_CLASSES, Head, distributions_of
+from sgmcmc.posterior.step.intercepting import LOG_PROB
+from sgmcmc.posterior.step.runner import Step
 
 
 class Call:
@@ -68,7 +68,7 @@ class Call:
 
 
 @dataclass
-class OfOutput(Call):
+class OutputCall(Call):
     """`network` gives the output for the inputs, by default through `forward`. `place` picks one of its tensors."""
 
     module: nn.Module
@@ -121,7 +121,7 @@ class OfOutput(Call):
 
 
 @dataclass
-class OfHeads(Call):
+class HeadsCall(Call):
     step: Step
     inputs: Any
     heads: list[Head]
@@ -161,7 +161,7 @@ class OfHeads(Call):
 
 
 @dataclass
-class OfLoss(Call):
+class LossCall(Call):
     """For a loss that shows no likelihood. It has no scores, but its values on a few rows can judge convergence."""
 
     step: Step

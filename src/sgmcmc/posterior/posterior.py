@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from sgmcmc.errors import SettingError, StoreError, VerdictWarning, check_count
 from sgmcmc.model.likelihoods import LikelihoodLike
 from sgmcmc.posterior import pooling, results
-from sgmcmc.posterior.applying import Application
-from sgmcmc.posterior.facts import Facts
 from sgmcmc.posterior.matching import Matching, checked_likelihood, plain_name
+from sgmcmc.posterior.predictor import Predictor
 from sgmcmc.posterior.route import Purpose
+from sgmcmc.posterior.step.facts import StepFacts
 from sgmcmc.posterior.tables import fitted_table
 from sgmcmc.posterior.verdict import NOT_SHOWN, UNRELIABLE
 from sgmcmc.runs.files import runs_in
@@ -181,7 +181,7 @@ class Posterior:
         shared = {
             name: tensor for name, tensor in shared.items() if not (name in samples or torch.equal(tensor, own[name]))
         }
-        chosen, facts = checked_likelihood(self.runs[0], matching.module, likelihood), Facts.of(self.runs[0])
+        chosen, facts = checked_likelihood(self.runs[0], matching.module, likelihood), StepFacts.of(self.runs[0])
         return PosteriorModule(matching.module, chosen, facts, matching.sampled, samples, shared, self.verdict)
 
     def outputs(self, module: nn.Module, inputs: Any, *, progress: bool = True) -> Any:
@@ -196,8 +196,8 @@ class Posterior:
             A tensor [chain, draw, *output shape], or the tuple, dict or `ModelOutput` of them that the network returns.
         """
         self._warn()
-        application = self._applied(module, inputs, "outputs", None, progress)
-        return results.for_each_draw(application, self.num_draws, results.output_of)
+        predictor = self._predictor(module, inputs, "outputs", None, progress)
+        return results.for_each_draw(predictor, self.num_draws, results.output_of)
 
     def predictive_draws(
         self,
@@ -218,8 +218,8 @@ class Posterior:
             progress: Show a progress bar, if it takes over two seconds.
         """
         self._warn()
-        application = self._applied(module, inputs, "predict", likelihood, progress, seed)
-        return results.for_each_draw(application, self.num_draws, results.new_targets)
+        predictor = self._predictor(module, inputs, "predict", likelihood, progress, seed)
+        return results.for_each_draw(predictor, self.num_draws, results.new_targets)
 
     def predict(
         self,
@@ -245,8 +245,8 @@ class Posterior:
                 loss has several heads, a tuple of them.
         """
         self._warn()
-        application = self._applied(module, inputs, "predict", likelihood, progress)
-        return results.predicted(application, quantiles, self.verdict)
+        predictor = self._predictor(module, inputs, "predict", likelihood, progress)
+        return results.predicted(predictor, quantiles, self.verdict)
 
     def score(
         self, module: nn.Module, data: Any, likelihood: LikelihoodLike | None = None, *, progress: bool = True
@@ -260,7 +260,7 @@ class Posterior:
             progress: Show a progress bar, if it takes over two seconds.
         """
         self._warn()
-        return results.scored(self._applied(module, data, "score", likelihood, progress))
+        return results.scored(self._predictor(module, data, "score", likelihood, progress))
 
     def log_likelihoods(self, module: nn.Module, data: Any, likelihood: LikelihoodLike | None = None) -> Tensor:
         """Of each datum under each sample: [chain, draw, datum].
@@ -271,7 +271,9 @@ class Posterior:
             likelihood: As for `predict`.
         """
         self._warn()
-        return -results.for_each_draw(self._applied(module, data, "score", likelihood), self.num_draws, results.nll_of)
+        return -results.for_each_draw(
+            self._predictor(module, data, "score", likelihood), self.num_draws, results.nll_of
+        )
 
     def to_arviz(
         self, module: nn.Module | None = None, data: Any = None, likelihood: LikelihoodLike | None = None
@@ -297,15 +299,15 @@ class Posterior:
             else:
                 warnings.warn("The pointwise groups would be too large: call thinned() first.", stacklevel=2)
         if module is not None:
-            application = self._applied(module, data, "score", likelihood, False)
-            nll, new, targets = results.for_each_draw(application, self.num_draws, results.pointwise)
+            predictor = self._predictor(module, data, "score", likelihood, False)
+            nll, new, targets = results.for_each_draw(predictor, self.num_draws, results.pointwise)
             groups["log_likelihood"], groups["observed_data"] = {"y": -nll.numpy()}, {"y": targets[0, 0].numpy()}
             groups["posterior_predictive"] = {"y": new.numpy()}
         return from_dict(groups)
 
-    def _applied(self, module: nn.Module, data: Any, purpose: Purpose, *options: Any) -> Application:
+    def _predictor(self, module: nn.Module, data: Any, purpose: Purpose, *options: Any) -> Predictor:
         self._check_not_empty()
-        return Application(self.runs, self._draws, module, data, purpose, *options)
+        return Predictor(self.runs, self._draws, module, data, purpose, *options)
 
     def _warn(self) -> None:
         name = ", ".join(str(run.directory) for run in self.runs[:3]) + ", …" * (len(self.runs) > 3)

@@ -14,23 +14,23 @@ from sgmcmc.errors import SettingError
 from sgmcmc.functional import Tensors
 from sgmcmc.model.distributions import drawn
 from sgmcmc.model.likelihoods import Likelihood
-from sgmcmc.posterior.applying import Application
 from sgmcmc.posterior.calls import Call
 from sgmcmc.posterior.metrics import Mixture, Scores
 from sgmcmc.posterior.predictions import Average, along_rows, average_for
+from sgmcmc.posterior.predictor import Predictor
 from sgmcmc.runs.store import Reader
 
 
-def for_each_draw(application: Application, draws: int, function: Callable[[Call], Any]) -> Any:
+def for_each_draw(predictor: Predictor, draws: int, function: Callable[[Call], Any]) -> Any:
     """The function's result, with each tensor as [chain, draw, ...] and the batches joined along the next axis."""
-    example, blocks = application.example(function), []
+    example, blocks = predictor.example(function), []
 
     def of_block(block: list[Call]) -> list[Tensor]:
         return [joined(same) for same in _alike([tensors_in(function(call)) for call in block])]
 
-    for block in application.blocks(_numbers(example)):
+    for block in predictor.blocks(_numbers(example)):
         groups: dict[Reader, list[list[Tensor]]] = {}
-        for run, results in application.under_samples(block, partial(of_block, block)):
+        for run, results in predictor.under_samples(block, partial(of_block, block)):
             groups.setdefault(run, []).append(results)
         runs = ([torch.cat(same).unflatten(0, (draws, -1)) for same in _alike(each)] for each in groups.values())
         blocks.append([joined(same, 1).transpose(0, 1) for same in _alike(list(runs))])
@@ -62,11 +62,11 @@ def pointwise(call: Call) -> list[Tensor]:
     return [(torch.cat([head.flatten() for head in same]) if same[1:] else same[0]).cpu() for same in columns]
 
 
-def predicted(application: Application, levels: Sequence[float], verdict: str) -> Any:
-    examples, blocks = application.example(lambda call: call.distributions()), []
+def predicted(predictor: Predictor, levels: Sequence[float], verdict: str) -> Any:
+    examples, blocks = predictor.example(lambda call: call.distributions()), []
 
     def new_averages() -> list[Average]:
-        return [average_for(example, levels, application.samples) for example in examples]
+        return [average_for(example, levels, predictor.samples) for example in examples]
 
     def summarised(block: list[Call], averages: list[Average], likelihood: Likelihood | None) -> list[Tensors]:
         if likelihood:
@@ -75,20 +75,20 @@ def predicted(application: Application, levels: Sequence[float], verdict: str) -
         parts = [list(map(average.summarise, same)) for average, same in zip(averages, heads, strict=True)]
         return [{name: joined([part[name] for part in same]) for name in same[0]} for same in parts]
 
-    has_rows = application.example(lambda call: bool(call.joinable) and call.taken().shape[:1] > (1,))
+    has_rows = predictor.example(lambda call: bool(call.joinable) and call.taken().shape[:1] > (1,))
     sizes = [max(tensor.numel() for tensor in tensors_in(vars(example)) or [torch.ones(1)]) for example in examples]
-    for block in application.blocks(sum(sizes), max(average.held for average in new_averages())):
+    for block in predictor.blocks(sum(sizes), max(average.held for average in new_averages())):
         averages = new_averages()
         likelihood = block[0].joinable if has_rows and all(call.joinable for call in block) else None
-        for _, results in application.under_samples(block, partial(summarised, block, averages, likelihood)):
+        for _, results in predictor.under_samples(block, partial(summarised, block, averages, likelihood)):
             for average, values in zip(averages, results, strict=True):
                 average.add(values)
         blocks.append([average.result(verdict) for average in averages])
     return _one_or_all([along_rows(same) for same in _alike(blocks)])
 
 
-def scored(application: Application) -> dict[str, float]:
-    total, samples = Scores(), application.samples
+def scored(predictor: Predictor) -> dict[str, float]:
+    total, samples = Scores(), predictor.samples
 
     def of_block(block: list[Call]) -> list[Tensors]:
         return [values for call in block for values in call.scored(samples)]
@@ -97,12 +97,12 @@ def scored(application: Application) -> dict[str, float]:
         for call in block:
             call.check()
 
-    application.example(lambda call: call.check())  # Before it is scored.
-    for block in application.blocks(_numbers(application.example(lambda call: call.scored(samples)))):
-        application.once(partial(check, block))
+    predictor.example(lambda call: call.check())  # Before it is scored.
+    for block in predictor.blocks(_numbers(predictor.example(lambda call: call.scored(samples)))):
+        predictor.once(partial(check, block))
         targets = [head for call in block for head in call.targets]
         mixtures = [Mixture() for _ in targets]
-        for _, results in application.under_samples(block, partial(of_block, block)):
+        for _, results in predictor.under_samples(block, partial(of_block, block)):
             for mixture, values in zip(mixtures, results, strict=True):
                 mixture.add(values)
         for mixture, truth in zip(mixtures, targets, strict=True):

@@ -13,12 +13,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from sgmcmc.batches import TARGET_KEYS, is_tuple, mapped, needed_arguments, tensors_in
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import eval_mode, in_pieces, moved_to, twin
+from sgmcmc.functional import eval_mode, in_pieces, moved_to, working_copy
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.likelihoods import Likelihood
-from sgmcmc.posterior.calls import Call, OfHeads, OfLoss, OfOutput
-from sgmcmc.posterior.facts import Facts
-from sgmcmc.posterior.step import METHODS, LayerCall, Step, has_method
+from sgmcmc.posterior.calls import Call, HeadsCall, LossCall, OutputCall
+from sgmcmc.posterior.step.facts import StepFacts
+from sgmcmc.posterior.step.runner import METHODS, LayerCall, Step, has_method
 
 Purpose = Literal["outputs", "predict", "score", "judge"]  # The last is to score, or else to watch the loss.
 NEEDS_LIKELIHOOD = (
@@ -45,7 +45,7 @@ class Route:
         first: Any,
         purpose: Purpose,
         likelihood: Likelihood | None,
-        facts: Facts,
+        facts: StepFacts,
         sampled: Collection[str],
         loaded: bool = True,
     ) -> None:
@@ -73,7 +73,7 @@ class Route:
         steps = has_method(module, METHODS[0]) and not (isinstance(module, BayesianModule) and not facts.kind)
         if steps and not (by_forward and plain):
             try:
-                self.step = self._working_step(twin(module).eval(), first, sampled, by_output)
+                self.step = self._working_step(working_copy(module).eval(), first, sampled, by_output)
                 self.module = self.step.module
                 self.step.silence()
             except SettingError:
@@ -132,13 +132,13 @@ class Route:
 
     def _by_step(self, step: Step, batch: Any, labelled: bool) -> Call:
         if not step.sampled:
-            return OfLoss(step, batch)
+            return LossCall(step, batch)
         if not self._network:
             if not (heads := step.heads(batch, labelled)):
                 raise SettingError(f"For one of the batches, {step.method} shows no likelihood.")
-            return OfHeads(step, batch, [replace(head, found=None) for head in heads], labelled)
+            return HeadsCall(step, batch, [replace(head, found=None) for head in heads], labelled)
         network = partial(step.output, call=step.network_call(batch) if self._network[1] else self._network)
-        call = OfOutput(self.module, self.likelihood, batch, None, network, self.facts.scored_output)
+        call = OutputCall(self.module, self.likelihood, batch, None, network, self.facts.scored_output)
         if self.scored:
             heads = step.heads(batch)  # The step may have changed the targets too.
             call.given = _given_targets(heads[0]) if len(heads) == 1 else _targets_in(batch)
@@ -150,7 +150,7 @@ class Route:
             inputs = inputs_in(module, batch[: -1 if self.scored and batch[1:] else None])
         if self.scored:
             targets = torch.as_tensor(_targets_in(batch), device=next(module.parameters()).device)
-        call = OfOutput(module, self.likelihood, moved_to(module, inputs), targets, None, self.facts.scored_output)
+        call = OutputCall(module, self.likelihood, moved_to(module, inputs), targets, None, self.facts.scored_output)
         if not (torch.is_tensor(call.inputs) and call.inputs.ndim and len(call.inputs)) or self._loaded:
             return [call]
         return call.pieces(len(in_pieces(call.inputs)))
@@ -161,7 +161,7 @@ class Route:
             return False
         try:
             with eval_mode(self.module):
-                OfOutput(self.module, None, moved_to(self.module, inputs)).output()
+                OutputCall(self.module, None, moved_to(self.module, inputs)).output()
         except Exception:
             return False
         return True

@@ -12,27 +12,27 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution
 
 from sgmcmc.batches import arguments_for, is_tuple, refilled, rows_in, tensors_in
+from sgmcmc.compat import LightningModule
 from sgmcmc.errors import SettingError
-from sgmcmc.flavours import LightningModule
 from sgmcmc.functional import (
     Tensors,
     call_with,
     moved_to,
     over_samples,
+    patched,
     seeded,
-    standing_in,
-    twin,
+    working_copy,
 )
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.distributions import drawn, elementwise
 from sgmcmc.model.likelihoods import FromFunction, Likelihood
-from sgmcmc.posterior.facts import LINKS, Facts
-from sgmcmc.posterior.listening import until_call
 from sgmcmc.posterior.matching import layer_named
 from sgmcmc.posterior.metrics import Mixture, Scores
 from sgmcmc.posterior.predictions import DRAWS
 from sgmcmc.posterior.route import NEEDS_LIKELIHOOD, Route, inputs_in
-from sgmcmc.posterior.step import Step, has_method
+from sgmcmc.posterior.step.facts import LINKS, StepFacts
+from sgmcmc.posterior.step.intercepting import until_call
+from sgmcmc.posterior.step.runner import Step, has_method
 
 
 class PosteriorModule(LightningModule):
@@ -50,7 +50,7 @@ class PosteriorModule(LightningModule):
         self,
         module: nn.Module,
         likelihood: Likelihood | None,
-        facts: Facts,
+        facts: StepFacts,
         sampled: list[str],
         samples: Tensors,
         fixed: Tensors,
@@ -59,7 +59,7 @@ class PosteriorModule(LightningModule):
         super().__init__()
         # A function may name the module's own parameters, so the samples must stand in for those too.
         is_function = isinstance(likelihood, FromFunction)
-        self.module = twin(module, share_weights=is_function)
+        self.module = working_copy(module, share_weights=is_function)
         vars(self.module).update({"_trainer": None} if "_trainer" in vars(module) else {})
         own = likelihood is not None and likelihood is getattr(module, "likelihood", None)
         self.likelihood: Any = self.module.likelihood if own else likelihood
@@ -122,7 +122,7 @@ class PosteriorModule(LightningModule):
     def _own_hook(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         if not has_method(self.module, name):
             return None
-        with standing_in(self.module, _trainer=self._trainer, log=self.log, log_dict=self.log_dict):
+        with patched(self.module, _trainer=self._trainer, log=self.log, log_dict=self.log_dict):
             return getattr(self.module, name)(*arguments, **keywords)
 
     def _own_step(self, name: str, batch: Any, *indices: int) -> Any:

@@ -14,12 +14,12 @@ from sgmcmc.engine.weights import Weights
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import Tensors, call_with, like_own, over_samples, seeded
 from sgmcmc.model.likelihoods import Likelihood
-from sgmcmc.posterior.applying import RESULTS, Application
-from sgmcmc.posterior.calls import Call, OfHeads, OfLoss
-from sgmcmc.posterior.facts import Facts
+from sgmcmc.posterior.calls import Call, HeadsCall, LossCall
 from sgmcmc.posterior.metrics import Mixture, scores
+from sgmcmc.posterior.predictor import RESULTS, Predictor
 from sgmcmc.posterior.results import scored
 from sgmcmc.posterior.route import Route
+from sgmcmc.posterior.step.facts import StepFacts
 from sgmcmc.runs.store import Reader
 
 TRACED = 64  # Held-out data whose log-likelihood under each sample stands in for a network's parameters.
@@ -32,7 +32,7 @@ Batches = Iterable[Any]
 class Evaluation:
     """One data set's running mixture. `batches` must come in the same order every time."""
 
-    def __init__(self, weights: Weights, likelihood: Likelihood | None, batches: Batches, facts: Facts) -> None:
+    def __init__(self, weights: Weights, likelihood: Likelihood | None, batches: Batches, facts: StepFacts) -> None:
         self.weights, self.likelihood, self.batches = weights, likelihood, batches
         self.draws = 0
         self.mixtures: list[Mixture] = []
@@ -77,7 +77,7 @@ class Evaluation:
         for draws in (range(store.count), None):
             with seeded(0):
                 found.append(
-                    scored(Application([store], draws, self.weights.module, self.batches, "score", self.likelihood))
+                    scored(Predictor([store], draws, self.weights.module, self.batches, "score", self.likelihood))
                 )
         return found[0], found[1]
 
@@ -98,7 +98,7 @@ class Evaluation:
 
     def _survey(self) -> None:
         for batch in self.batches:
-            is_loss = self._known and isinstance(self._known[0], OfLoss)
+            is_loss = self._known and isinstance(self._known[0], LossCall)
             if sum(self._sizes) > MOST_HELD or (is_loss and len(self._known) >= TRACED_LOSSES):
                 self._is_partial = True
                 return
@@ -112,7 +112,7 @@ class Evaluation:
     def _calls(self) -> Iterator[Call]:
         like = iter(self._known) if self._route.step else None
         calls = (call for batch in islice(self.batches, self._count) for call in self._route.calls(batch, like))
-        return islice(calls, TRACED_LOSSES if isinstance(self._known[0], OfLoss) else None)
+        return islice(calls, TRACED_LOSSES if isinstance(self._known[0], LossCall) else None)
 
     def _present(self, position: Tensor, stacked: bool = True) -> Tensors:
         buffers = {name: buffer[:1].clone() for name, buffer in self.weights.buffers().items()}
@@ -141,7 +141,7 @@ class Evaluation:
         with self._route.facts.running(module), seeded(0):
             for call, size in zip(self._calls(), self._sizes, strict=False):
                 rows, most = max(rows_in(call.inputs), (call.numbers() + size) // 32), max(1, RESULTS // max(size, 1))
-                most = 1 if isinstance(call, OfLoss) else most  # Batched samples would not share its noise.
+                most = 1 if isinstance(call, LossCall) else most  # Batched samples would not share its noise.
                 traced, wanted = [], TRACED - sum(part.shape[1] for part in trace)
                 for parts in zip(*(tensor.split(most) for tensor in samples.values()), strict=True):
                     with torch.random.fork_rng(devices=[]):  # A loader may draw random numbers too.
@@ -154,7 +154,7 @@ class Evaluation:
                     if wanted > 0 and heads:
                         nll = torch.cat([values["nll"] for values in heads], 1)
                         # A batch's first terms may all be pixels of one image.
-                        stride = max(1, nll.shape[1] // wanted) if isinstance(call, OfHeads) else 1
+                        stride = max(1, nll.shape[1] // wanted) if isinstance(call, HeadsCall) else 1
                         traced.append(nll[:, ::stride][:, :wanted].cpu().clone())
                 trace += [torch.cat(traced)] if traced else []
                 place += len(heads)

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.tensorboard import FileWriter
 from torch.utils.tensorboard.summary import hparams
 
-from sgmcmc.flavours import is_a
+from sgmcmc.compat import is_a
 from sgmcmc.report.text import METRIC_NAMES
 from sgmcmc.runs.files import write_atomically
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from sgmcmc import __version__
-from sgmcmc.posterior.facts import Facts
 from sgmcmc.posterior.posterior import Posterior
+from sgmcmc.posterior.step.facts import StepFacts
 from sgmcmc.runs.files import SUMMARY, write_json
 from sgmcmc.runs.store import Writer
 from sgmcmc.sampling.display import Display
@@ -153,7 +153,7 @@ class Monitor:
 
     def _read_held_out(self) -> list[str]:
         """Returns notes for the plan."""
-        run, facts, notes = self.run, Facts.of(self.store), []
+        run, facts, notes = self.run, StepFacts.of(self.store), []
         try:
             found = {
                 name: Evaluation(run.weights, run.likelihood, data, facts) for name, data in self._held_out.items()

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from sgmcmc.flavours import is_a
+from sgmcmc.compat import is_a
 
 MOST_OBJECTS = 300_000
 _LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib")}, str(Path(__file__).parents[2]))

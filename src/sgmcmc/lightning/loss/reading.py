@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import seeded
+from sgmcmc.lightning.data.rows import Rows, rows_of_batch
 from sgmcmc.lightning.loss.graph import MEAN, Node, Part, kind, parts_of
 from sgmcmc.lightning.loss.origins import Origins
 from sgmcmc.lightning.loss.rule import CONTRASTIVE, OUTPUT_PENALTY, PENALTY, WEIGHTS, Rule, find_rule
 from sgmcmc.lightning.loss.trial import Trial
-from sgmcmc.lightning.rows import Rows, rows_of_batch
 from sgmcmc.sampling.settings import Settings
 
 SURVEY_WORK = 2**33  # Parameters × numbers in the rows from which N is estimated; beyond 512 rows, a 128th of it.

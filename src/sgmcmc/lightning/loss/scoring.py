@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgmcmc.compat import is_a
 from sgmcmc.errors import SettingError
-from sgmcmc.flavours import is_a
-from sgmcmc.functional import call_with, evaluating, refuse_stray_parameters, seeded, twin
+from sgmcmc.functional import call_with, evaluating, refuse_stray_parameters, seeded, working_copy
+from sgmcmc.lightning.data.rows import Rows
 from sgmcmc.lightning.loss.graph import NEGATIVE_LOGS, RESHAPES, inputs, kind, parts_of
 from sgmcmc.lightning.loss.reading import Reading, apply_factors
 from sgmcmc.lightning.loss.rule import Rule
 from sgmcmc.lightning.loss.trial import Trial
-from sgmcmc.lightning.rows import Rows
-from sgmcmc.posterior.calls import OfOutput
-from sgmcmc.posterior.facts import Facts, find_facts
-from sgmcmc.posterior.heads import Divisor, Head
+from sgmcmc.posterior.calls import OutputCall
 from sgmcmc.posterior.route import Route
-from sgmcmc.posterior.step import HOOKS, METHODS, Step, has_method
+from sgmcmc.posterior.step.facts import StepFacts, find_facts
+from sgmcmc.posterior.step.heads import Divisor, Head
+from sgmcmc.posterior.step.runner import HOOKS, METHODS, Step, has_method
 
 FEW_ROWS = 7  # Unlike the size of most other axes.
 
@@ -31,7 +31,7 @@ def step_facts(reading: Reading | None) -> dict[str, Any] | None:
     """For the manifest. None where the module's step cannot be run outside training."""
     if reading is None:
         return None
-    rows, module = reading.rows, twin(reading.trial.module).eval()
+    rows, module = reading.rows, working_copy(reading.trial.module).eval()
     owners = [module, reading.trial.trainer.datamodule]
     if rows.transferred and any(has_method(owner, hook) for owner in owners for hook in HOOKS):
         return None  # What the batch was before these hooks is not known.
@@ -45,7 +45,7 @@ def step_facts(reading: Reading | None) -> dict[str, Any] | None:
         sampled = {name: p + 0.01 * torch.randn_like(p) for name, p in module.named_parameters() if p.requires_grad}
     methods = [method for method in METHODS if has_method(module, method)]
     for method, count in product(methods, dict.fromkeys([few, rows.batch_size])):
-        with suppress(Exception), Facts(autocast=autocast).running(module), seeded(0):
+        with suppress(Exception), StepFacts(autocast=autocast).running(module), seeded(0):
             indices, step = rows.indices[:count], Step(module, list(sampled), method, "terms")
             batch = rows.collate(rows.load(indices))
             if not step.is_random(step.transferred(batch)):
@@ -101,12 +101,14 @@ def _scored(trial: Trial, rows: Rows, indices: list[int], likelihood: Any, readi
     """The output and the targets that the likelihood will be given."""
     if not (facts := step_facts(reading)) or facts["prepares"] is False:
         features, targets = trial.batch(rows, indices)
-        return OfOutput(trial.module, likelihood, features, place=Facts(**facts or {}).scored_output).taken(), targets
+        return OutputCall(
+            trial.module, likelihood, features, place=StepFacts(**facts or {}).scored_output
+        ).taken(), targets
     batch, sampled = (
         rows.collate(rows.load(indices)),
         [n for n, p in trial.module.named_parameters() if p.requires_grad],
     )
-    call: Any = Route(trial.module, batch, "score", likelihood, Facts(**facts), sampled).calls(batch)[0]
+    call: Any = Route(trial.module, batch, "score", likelihood, StepFacts(**facts), sampled).calls(batch)[0]
     return call.taken(), call.given
 
 

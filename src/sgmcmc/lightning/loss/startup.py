@@ -4,14 +4,14 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from sgmcmc.compat import overrides
 from sgmcmc.errors import SettingError
-from sgmcmc.flavours import overrides
 from sgmcmc.functional import seeded
-from sgmcmc.lightning.coverage import Coverage
+from sgmcmc.lightning.data.coverage import Coverage
+from sgmcmc.lightning.data.rows import Rows, rows_of
 from sgmcmc.lightning.loss.reading import Reading
 from sgmcmc.lightning.loss.scoring import check_likelihood
 from sgmcmc.lightning.loss.trial import Trial
-from sgmcmc.lightning.rows import Rows, rows_of
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.likelihoods import likelihood_of
 from sgmcmc.model.prior_choice import log_prior_methods

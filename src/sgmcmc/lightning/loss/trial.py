@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from sgmcmc.functional import seeded, twin, uncompiled
+from sgmcmc.functional import seeded, uncompiled, working_copy
 from sgmcmc.lightning import private
+from sgmcmc.lightning.data.rows import Rows
 from sgmcmc.lightning.loss.origins import Origins, tensors_in
-from sgmcmc.lightning.rows import Rows
 
 
 class Trial:
     """`module` is a copy that shares only its parameters, so that the user's buffers, metrics and lists see nothing."""
 
     def __init__(self, trainer: Any, module: Any) -> None:
-        self.trainer, self.module = trainer, twin(module)
+        self.trainer, self.module = trainer, working_copy(module)
         vars(self.module).update(_trainer=trainer, log=ignore, log_dict=ignore)
         self._started = False
         self.prepared: dict[str, Any] = {}  # The attributes that the step needs from the module's hooks.

@@ -13,11 +13,11 @@ from sgmcmc.data.tensors import Batches
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import seeded
 from sgmcmc.lightning import private
-from sgmcmc.lightning.coverage import Coverage
-from sgmcmc.lightning.loaders import tensors_of
+from sgmcmc.lightning.data.coverage import Coverage
+from sgmcmc.lightning.data.loaders import tensors_of
+from sgmcmc.lightning.data.rows import load_items, rows_of
 from sgmcmc.lightning.loss.origins import tensors_in
 from sgmcmc.lightning.own_step import Batch
-from sgmcmc.lightning.rows import load_items, rows_of
 
 MOST_BYTES = 2**31  # Of batches that are held in memory.
 
@@ -81,7 +81,7 @@ def feed_of_batches(trainer: Any, most: int, seed: int) -> Feed:
             def load(places: list[int]) -> Batch:
                 return Batch(loader.collate_fn(load_items(loader.dataset, lists[places[0]])), sizes[places[0]])
         else:
-            batches = _held(islice(private.batches_of(trainer, twin_of), limit))
+            batches = _held(islice(private.batches_of(trainer, independent_copy), limit))
             sizes = [batch.rows for batch in batches]
 
             def load(places: list[int]) -> Batch:
@@ -98,14 +98,14 @@ def _is_indexed(loader: Any) -> bool:
     return has_batches and not isinstance(loader.dataset, IterableDataset)
 
 
-def twin_of(loader: Any) -> Any:
+def independent_copy(loader: Any) -> Any:
     """With workers and a generator of its own."""
     if not isinstance(loader, DataLoader):
         return copy.copy(loader)
-    twin, shared = copy.copy(loader), {id(loader.dataset): loader.dataset}
+    other, shared = copy.copy(loader), {id(loader.dataset): loader.dataset}
     own = {name: copy.deepcopy(vars(loader)[name], shared) for name in ("generator", "sampler", "batch_sampler")}
-    vars(twin).update(own, _iterator=None, persistent_workers=False)
-    return twin
+    vars(other).update(own, _iterator=None, persistent_workers=False)
+    return other
 
 
 def _held(served: Iterable[Any]) -> Sequence[Batch]:

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 from sgmcmc.data.tensors import Batches
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import seeded
-from sgmcmc.lightning.loaders import index_sampler, is_unshuffled, tensors_of
-from sgmcmc.lightning.rows import load_items
+from sgmcmc.lightning.data.loaders import index_sampler, is_unshuffled, tensors_of
+from sgmcmc.lightning.data.rows import load_items
 
 BLOCKS = 8  # Of consecutive rows, which are compared to see whether the rows are sorted.
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from sgmcmc.batches import mapped, tensors_in
+from sgmcmc.compat import overrides
 from sgmcmc.errors import SettingError
-from sgmcmc.flavours import overrides
-from sgmcmc.functional import call_with, moved_to, seeded, standing_in, tapped, uncompiled
+from sgmcmc.functional import call_with, moved_to, patched, seeded, tapped, uncompiled
 from sgmcmc.model.distributions import unvalidated
-from sgmcmc.posterior.heads import Divisor, Head, read_heads
-from sgmcmc.posterior.listening import until_call
-from sgmcmc.posterior.shortcuts import Shortcuts, whole_networks
+from sgmcmc.posterior.step.heads import Divisor, Head, read_heads
+from sgmcmc.posterior.step.intercepting import until_call
+from sgmcmc.posterior.step.shortcuts import Shortcuts, whole_networks
 from sgmcmc.seeds import global_state
 
 METHODS = ("training_step", "validation_step")  # The second serves where the first is random, or takes other batches.
@@ -48,7 +48,7 @@ class _IdleTrainer:
 
 
 class Step:
-    """Runs in evaluation mode, with logging off. Metrics and lists do hear of it, so `module` should be a twin.
+    """Runs in evaluation mode, with logging off. Metrics and lists do hear of it, so `module` should be a copy.
 
     `sampled` names its sampled parameters.
     """
@@ -87,7 +87,7 @@ class Step:
     def transferred(self, batch: Any) -> Any:
         """As the step gets it: on the module's device, and past its hooks or its datamodule's."""
         device, batch = next(self.module.parameters()).device, moved_to(self.module, batch, type_only=True)
-        with standing_in(self.module, **self._quiet):
+        with patched(self.module, **self._quiet):
             for hook in HOOKS:
                 owner = self._data if has_method(self._data, hook) else self.module
                 batch = mapped(Tensor.clone, batch) if has_method(owner, hook) else batch  # It may work in place.
@@ -99,7 +99,7 @@ class Step:
         batch = mapped(Tensor.clone if exploring or self._changes_batches else _same, batch)
         tensors = tensors_in(batch) if exploring else []
         try:
-            with standing_in(self.module, **self._quiet), uncompiled():
+            with patched(self.module, **self._quiet), uncompiled():
                 result = getattr(self.module, self.method)(*(batch, 1, 0)[: self._arguments])
             if self.method == METHODS[0]:
                 return result.get("loss") if isinstance(result, Mapping) else result
@@ -115,7 +115,7 @@ class Step:
         try:
             self.run(batch, exploring=True)
         except (AttributeError, TypeError):
-            with suppress(Exception), standing_in(self.module, **self._quiet):
+            with suppress(Exception), patched(self.module, **self._quiet):
                 self.module.on_train_start()
                 self.module.on_train_epoch_start()
                 self.module.on_train_batch_start(batch, 0)
@@ -130,7 +130,7 @@ class Step:
             frozen = [name for name in self.sampled if name in weights or not own[name].requires_grad]
             weights |= {name: weights.get(name, own[name]).detach().requires_grad_() for name in frozen}
             run, shortcuts = partial(self.run, batch, True), Shortcuts(self._networks)
-            with standing_in(self.module, **self._quiet):  # Or a shortcut would take these for the step's own changes.
+            with patched(self.module, **self._quiet):  # Or a shortcut would take these for the step's own changes.
                 read = partial(read_heads, run, shortcuts, self.divisor, labelled, self._families)
                 heads = call_with(self.module, weights, read)
         self._families = heads[0].families if heads else self._families

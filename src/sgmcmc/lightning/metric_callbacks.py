@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from sgmcmc.flavours import is_a
-from sgmcmc.functional import standing_in
+from sgmcmc.compat import is_a
+from sgmcmc.functional import patched
 
 AVERAGES = {f"val/{name}" for name in ("nll", "accuracy", "brier", "ece", "rmse", "coverage")}
 _HOOKS = ("on_validation_end", "on_train_epoch_end")
 
 
-class Watchers:
+class MetricCallbacks:
     """A callback that monitors the average is called only when it has new draws, so `patience` counts those times."""
 
     def __init__(self, trainer: Any, cleanup: ExitStack) -> None:
@@ -24,7 +24,7 @@ class Watchers:
         self._ours: set[str] = set()
         for callback in self._of_average:
             gates = {hook: self._gated(getattr(callback, hook), callback.monitor) for hook in _HOOKS}
-            cleanup.enter_context(standing_in(callback, **gates))
+            cleanup.enter_context(patched(callback, **gates))
 
     def show(self, values: dict[str, float], draws: int) -> None:
         """Every rank calls this after a validation, and the first has the values."""

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 Value = TypeVar("Value")
 
 
-class HandedBack(Generic[Value]):
+class SharedWithParent(Generic[Value]):
     """An attribute that, set by the first rank in such a child, reaches the parent through a temporary file."""
 
     def __init__(self, from_json: Callable[[Any], Value]) -> None:

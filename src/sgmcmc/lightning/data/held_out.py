@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 from sgmcmc.data.tensors import Split, TensorData, shuffled_rows
 from sgmcmc.functional import seeded
 from sgmcmc.lightning import private
-from sgmcmc.lightning.loaders import as_split, index_sampler
+from sgmcmc.lightning.data.loaders import as_split, index_sampler
 
 TRAIN_SCORED = 1000  # Training data on which the train metrics are computed.
 

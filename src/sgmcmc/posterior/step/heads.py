@@ -18,8 +18,8 @@ from torch.distributions import Distribution
 from torch.nn import functional as F
 
 from sgmcmc.model.named_likelihoods import Categorical
-from sgmcmc.posterior.listening import LOG_PROB, Enough, Heard, Listener, Site
-from sgmcmc.posterior.shortcuts import Shortcuts
+from sgmcmc.posterior.step.intercepting import LOG_PROB, Intercepted, Interceptor, Site, StopStep
+from sgmcmc.posterior.step.shortcuts import Shortcuts
 
 _CLASSES = {F.cross_entropy, F.nll_loss}
 _LOG_SOFTMAX = {F.log_softmax, torch.log_softmax, Tensor.log_softmax}
@@ -55,14 +55,14 @@ class Head:
     def is_of_classes(self) -> bool:
         return self.site[0] in _CLASSES or self.site[0] in _LOG_SOFTMAX
 
-    def prediction(self, heard: Heard) -> Any:
+    def prediction(self, heard: Intercepted) -> Any:
         """In the terms' shape, with any classes last."""
         prediction = heard.arguments[self.side]
         if self.site[0] == LOG_PROB:
             return prediction if prediction.batch_shape == self.shape else prediction.expand(self.shape)
         return _shaped(prediction, self.shape, _class_axis(heard) if self.is_of_classes else None)
 
-    def distribution(self, prediction: Any, heard: Heard | None = None) -> Distribution:
+    def distribution(self, prediction: Any, heard: Intercepted | None = None) -> Distribution:
         if self.site[0] == LOG_PROB:
             return prediction
         if self.is_of_classes:
@@ -72,7 +72,7 @@ class Head:
             return _ELEMENTWISE[self.site[0]](prediction, heard)
         return distributions.Normal(prediction, self.sigma)
 
-    def find_shortcut(self, heard: Heard, shortcuts: Shortcuts) -> None:
+    def find_shortcut(self, heard: Intercepted, shortcuts: Shortcuts) -> None:
         if self.varies or self.site[0] in (LOG_PROB, F.poisson_nll_loss, F.gaussian_nll_loss):
             return
         self.shortcut = shortcuts.to(self.prediction(heard))
@@ -91,17 +91,17 @@ def distributions_of(step: Callable[[], Any], heads: list[Head]) -> list[Distrib
     """Under the present weights. The step is ended at its last head."""
     if not heads[1:] and heads[0].shortcut:
         return [heads[0].distribution(heads[0].shortcut())]
-    wanted: dict[Site, Heard | None] = dict.fromkeys(head.site for head in heads)
+    wanted: dict[Site, Intercepted | None] = dict.fromkeys(head.site for head in heads)
 
-    def hear(heard: Heard) -> Any:
+    def hear(heard: Intercepted) -> Any:
         if heard.site in wanted:
             wanted[heard.site] = heard
             if all(wanted.values()):
-                raise Enough
+                raise StopStep
         return heard.result()
 
-    listener, families = Listener({name for name, _ in wanted}, hear), heads[0].families
-    with suppress(Enough), listener.with_distributions(families) if families else listener:
+    interceptor, families = Interceptor({name for name, _ in wanted}, hear), heads[0].families
+    with suppress(StopStep), interceptor.with_distributions(families) if families else interceptor:
         step()
     if not all(wanted.values()):
         raise RuntimeError("The step computes its loss in another way under other weights.")
@@ -117,11 +117,11 @@ def read_heads(
     families: Collection[type] | None,
 ) -> list[Head]:
     """`step` returns the loss, with a gradient for the sampled weights. Without `labelled`, its targets are made up."""
-    calls: list[Heard] = []
+    calls: list[Intercepted] = []
     cuts: list[Tensor] = []
     is_cut = Event()  # The graph holds on to its hooks, so they must not hold the graph: nothing would free it.
 
-    def hear(heard: Heard) -> Any:
+    def hear(heard: Intercepted) -> Any:
         if not _compares_with_data(heard):
             return heard.result()
         calls.append(heard)
@@ -134,9 +134,9 @@ def read_heads(
 
     # Nothing is differentiated below the first cut, so the network's activations are not kept.
     unsaved = torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach() if is_cut.is_set() else None, lambda t: t)
-    listener = Listener(_WATCHED, hear)
+    interceptor = Interceptor(_WATCHED, hear)
     try:
-        with unsaved, shortcuts.watching(), listener.with_distributions(families):
+        with unsaved, shortcuts.watching(), interceptor.with_distributions(families):
             loss = step()
     except Exception:
         # What follows the loss may need a Trainer, or real targets. A loss that torch reduces has shown all it has.
@@ -156,12 +156,12 @@ def read_heads(
     with torch.no_grad():
         for heard, head in heads:
             if head:
-                head.found, head.families = head.distribution(head.prediction(heard), heard), listener.families
+                head.found, head.families = head.distribution(head.prediction(heard), heard), interceptor.families
                 head.find_shortcut(heard, shortcuts)
     return [head for _, head in heads if head]
 
 
-def _compares_with_data(heard: Heard) -> bool:
+def _compares_with_data(heard: Intercepted) -> bool:
     first, second, *_ = *heard.arguments, None
     if heard.function in _LOG_SOFTMAX:
         return first.requires_grad
@@ -173,7 +173,7 @@ def _compares_with_data(heard: Heard) -> bool:
     return not second.requires_grad and (heard.site[0] == LOG_PROB or first.requires_grad)
 
 
-def _head(heard: Heard, cut: Tensor, slope: Tensor, divisor: Divisor, labelled: bool) -> Head | None:
+def _head(heard: Intercepted, cut: Tensor, slope: Tensor, divisor: Divisor, labelled: bool) -> Head | None:
     """`slope` is the loss's gradient at the `cut`."""
     if heard.function in _DIFFERENCES:
         return _squared_error(heard, cut, slope, divisor)
@@ -190,7 +190,7 @@ def _head(heard: Heard, cut: Tensor, slope: Tensor, divisor: Divisor, labelled: 
     return _named_head(heard, slope.detach().nan_to_num() != 0 if slope.ndim else None, labelled)
 
 
-def _named_head(heard: Heard, counted: Tensor | None, labelled: bool) -> Head | None:
+def _named_head(heard: Intercepted, counted: Tensor | None, labelled: bool) -> Head | None:
     prediction, targets, *_ = heard.arguments
     if heard.site[0] == LOG_PROB:
         event = prediction.event_shape
@@ -217,7 +217,7 @@ def _named_head(heard: Heard, counted: Tensor | None, labelled: bool) -> Head | 
     return Head(heard.site, shape, targets.reshape(shape), None if counted is None else counted.reshape(shape))
 
 
-def _squared_error(heard: Heard, error: Tensor, slope: Tensor, divisor: Divisor) -> Head | None:
+def _squared_error(heard: Intercepted, error: Tensor, slope: Tensor, divisor: Divisor) -> Head | None:
     """However the square is written, the gradient is error / (σ² · count)."""
     if divisor is None or not slope.requires_grad:
         return None
@@ -244,7 +244,7 @@ def _depends_on_others(loss: Tensor, cuts: list[Tensor]) -> bool:
     return any(all(node.variable is not cut for cut in cuts) for node in seen if hasattr(node, "variable"))
 
 
-def _class_axis(heard: Heard) -> int:
+def _class_axis(heard: Intercepted) -> int:
     if heard.function in _CLASSES:
         return min(1, heard.arguments[0].ndim - 1)
     axis = heard.arguments[1] if heard.arguments[1:] else heard.keywords.get("dim")
@@ -260,7 +260,7 @@ def _unflattened(prediction: Tensor, shape: torch.Size, classes: tuple[int, ...]
     return terms if flattened and (classes or terms[1:] != (1,)) else shape
 
 
-def _variance(heard: Heard) -> Tensor:
+def _variance(heard: Intercepted) -> Tensor:
     mean = heard.arguments[0]
     variance = torch.as_tensor(heard.arguments[2], device=mean.device).clamp_min(heard.keywords["eps"])
     return (variance.unsqueeze(-1) if variance.ndim == mean.ndim - 1 else variance).expand(mean.shape)

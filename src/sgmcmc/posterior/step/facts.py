@@ -10,11 +10,11 @@ from torch import Tensor, distributions, nn
 
 from sgmcmc.batches import arrays_in, called, is_tuple, mapped, tensors_in
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import TURNS, eval_mode, moved_to, uncompiled
+from sgmcmc.functional import MODULE_LOCK, eval_mode, moved_to, uncompiled
 from sgmcmc.model.distributions import elementwise, unvalidated
-from sgmcmc.posterior.heads import Divisor, Head, distributions_of
 from sgmcmc.posterior.matching import plain_name
-from sgmcmc.posterior.step import Step, are_close, has_method, layer_outputs
+from sgmcmc.posterior.step.heads import Divisor, Head, distributions_of
+from sgmcmc.posterior.step.runner import Step, are_close, has_method, layer_outputs
 from sgmcmc.runs.store import Reader
 
 # From a layer's output to what is averaged over samples, and back. Only the first uses the axis.
@@ -27,7 +27,7 @@ LINKS: dict[str, tuple[Any, Any]] = {
 
 
 @dataclass
-class Facts:
+class StepFacts:
     """JSON values. A run of release 0.1 has none, and gets these defaults."""
 
     kind: str | None = None  # Of a batch: "tuple", "dict", "tensor" or "other".
@@ -45,7 +45,7 @@ class Facts:
     scored_output: int | None = None  # Its place among the arrays that the network returns.
 
     @classmethod
-    def of(cls, run: Reader) -> "Facts":
+    def of(cls, run: Reader) -> "StepFacts":
         stored = run.manifest.get("step") or {}
         return cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
 
@@ -56,7 +56,7 @@ class Facts:
         mixed = (
             torch.autocast(next(module.parameters()).device.type, kind, cache_enabled=False) if kind else nullcontext()
         )
-        with TURNS, eval_mode(module), torch.set_grad_enabled(gradients), uncompiled(), unvalidated(), mixed:
+        with MODULE_LOCK, eval_mode(module), torch.set_grad_enabled(gradients), uncompiled(), unvalidated(), mixed:
             yield
 
     def completed(self, given: Any) -> tuple[Any, bool]:
@@ -94,11 +94,11 @@ class Facts:
         return [hasattr(item, "dtype") for item in items] == [self.entries[key] for key in keys]
 
 
-def find_facts(step: Step, batch: Any, rows: int) -> Facts:
+def find_facts(step: Step, batch: Any, rows: int) -> StepFacts:
     """`batch` has so many rows, and has not been transferred. The step must not be random."""
     entries, ready = _entries(batch), step.transferred(batch)
     kind = "dict" if isinstance(batch, Mapping) else "tuple" if is_tuple(batch) else "other"
-    facts = Facts("tensor" if torch.is_tensor(batch) else kind, method=step.method, divisor=step.divisor)
+    facts = StepFacts("tensor" if torch.is_tensor(batch) else kind, method=step.method, divisor=step.divisor)
     facts.data_hooks = step.has_data_hooks
     facts.entries = {key: torch.is_tensor(value) for key, value in entries.items()}
     facts.rows_first = bool(entries) and all(

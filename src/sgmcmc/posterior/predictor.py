@@ -14,9 +14,9 @@ from sgmcmc.errors import SettingError
 from sgmcmc.functional import Tensors, call_with, over_samples, seeded
 from sgmcmc.model.likelihoods import LikelihoodLike
 from sgmcmc.posterior.calls import Call
-from sgmcmc.posterior.facts import Facts
 from sgmcmc.posterior.matching import Matching, checked_likelihood
 from sgmcmc.posterior.route import Purpose, Route, batches_of
+from sgmcmc.posterior.step.facts import StepFacts
 from sgmcmc.runs.store import Reader
 from sgmcmc.seeds import Seeds
 
@@ -25,7 +25,7 @@ RESULTS = 2**22  # Numbers that a group of samples may return.
 QUIET_SECONDS = 2  # Before a progress bar appears.
 
 
-class Application:
+class Predictor:
     """The `draws` of some runs, applied to a module and its data. The data are read once, a block at a time.
 
     Without `draws`, the first chain's last one stands alone.
@@ -53,7 +53,7 @@ class Application:
         self._fixed = {run: self._matching.fixed(run) for run in runs}
         self._progress, self._seeds, self._groups = progress, Seeds(seed, "predictive draws"), count()
         self._stored = self._fixed[runs[0]] | {n: t[0] for n, t in self._matching.own(next(runs[0].states())).items()}
-        self._facts = facts = Facts.of(runs[0])
+        self._facts = facts = StepFacts.of(runs[0])
         with facts.running(module), seeded(0):
             self._route = Route(module, first, purpose, chosen, facts, self._matching.sampled, loaded)
         if facts.data_hooks and self._route.step and not self._route.step.has_data_hooks:

@@ -12,14 +12,14 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from sgmcmc.batches import mapped
-from sgmcmc.functional import TURNS, tapped
+from sgmcmc.functional import MODULE_LOCK, tapped
 
 LOG_PROB = "log_prob"  # Stands for that method of any distribution.
 
 Site = tuple[Any, int]  # A function, and how many calls of it came before in the step.
 
 
-class Heard(NamedTuple):
+class Intercepted(NamedTuple):
     site: Site
     function: Callable[..., Any]
     arguments: tuple
@@ -29,7 +29,7 @@ class Heard(NamedTuple):
         return self.function(*self.arguments, **self.keywords)
 
 
-class Enough(BaseException):
+class StopStep(BaseException):
     """Ends a step that has given what was wanted of it, before it logs or updates metrics."""
 
 
@@ -50,21 +50,21 @@ def until_call(function: Callable[[], Any], layers: Collection[nn.Module], known
         stops.append(Stopped(layer, output))
         if torch.compiler.is_exporting():  # It cannot follow an exception, and drops what is not used.
             return mapped(Tensor.clone, output)
-        raise Enough
+        raise StopStep
 
     try:
         with tapped(layers, tap):
             stops.append(Stopped(None, function()))
-    except Enough:
+    except StopStep:
         if not stops:  # It is for a caller.
             raise
     return stops[0]
 
 
-class Listener(TorchFunctionMode):
+class Interceptor(TorchFunctionMode):
     """`hear` is given each call of the `watched` functions, and returns its result. It hears nothing inside them."""
 
-    def __init__(self, watched: Collection[Any], hear: Callable[[Heard], Any]) -> None:
+    def __init__(self, watched: Collection[Any], hear: Callable[[Intercepted], Any]) -> None:
         super().__init__()
         self.watched, self._hear, self._counts, self._busy = watched, hear, Counter[Any](), False
         self.families: set[type] = set()  # The classes whose `log_prob` was heard.
@@ -80,7 +80,7 @@ class Listener(TorchFunctionMode):
         site, self._busy = (name, self._counts[name]), True
         self._counts[name] += 1
         try:
-            return self._hear(Heard(site, function, arguments, keywords))
+            return self._hear(Intercepted(site, function, arguments, keywords))
         finally:
             self._busy = False
 
@@ -98,7 +98,7 @@ class Listener(TorchFunctionMode):
 
             return log_prob
 
-        with TURNS:
+        with MODULE_LOCK:
             families = _subclasses(Distribution) if families is None else families
             methods = {family: vars(family)[LOG_PROB] for family in families if LOG_PROB in vars(family)}
             try:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from sgmcmc.batches import tensors_in
-from sgmcmc.functional import standing_in
+from sgmcmc.functional import patched
 
 
 class _Made(NamedTuple):
@@ -31,7 +31,7 @@ class Shortcuts:
         with ExitStack() as stack:
             for layer in self._layers:
                 forward = update_wrapper(partial(self._call, layer.forward), layer.forward)
-                stack.enter_context(standing_in(layer, forward=forward))
+                stack.enter_context(patched(layer, forward=forward))
             self._attributes = self._identities()
             yield
 

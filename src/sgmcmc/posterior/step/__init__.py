@@ -1,0 +1,1 @@
+"""Predicting through a module's own training_step, and reading the predictive distributions from its loss."""
