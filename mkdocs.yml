@@ -13,6 +13,7 @@ nav:
       - tutorials/comparing-samplers.md
   - Your own model:
       - own-module.md
+      - losses.md
       - chains.md
       - fine-tuning.md
       - own-model.md

@@ -21,7 +21,6 @@ class Data(pl.LightningDataModule):
         return loader
 """
 
-
 RELEASED = ROOT / "tests/stored_runs/release-0.1-docs"
 
 
@@ -32,7 +31,8 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", ["own-module", "kernels"])
 def test_the_programs_that_release_0_1_showed_are_among_those_run_here(page):
     for language in ("python", "yaml", "sh"):
-        assert blocks(RELEASED / f"{page}.txt", language) == blocks(f"{page}.md", language)
+        released = blocks(RELEASED / f"{page}.txt", language)
+        assert released == [block for block in blocks(f"{page}.md", language) if block in released]
 
 
 def test_ones_own_priors_and_likelihood():
@@ -63,6 +63,7 @@ def test_from_a_lightning_script_to_a_posterior():
     names = {"__name__": "__main__"}
     exec("\n".join(blocks("own-module.md", "python")), names)
     assert (names["prediction"].probabilities.argmax(1) == names["y"]).float().mean() > 0.9
+    assert names["probabilities"].shape == (256, 2)
     assert names["weights"].shape == (1, 20, 2, 16) and names["logits"].shape == (1, 20, 256, 2)
     assert Posterior.load("head").names == ["head.weight", "head.bias"] and summary("fast")["chains"] == 16
     assert names["theta"].square().mean().item() == pytest.approx(0.338, abs=0.06)
