@@ -33,6 +33,9 @@ def test_a_table_is_matched_by_name_from_the_runs_folder_alone():
     assert [float(first["mean"]), float(second["mean"])] == pytest.approx([351.5, 150], abs=0.5)
     assert float(first["sd"]) == pytest.approx(summary()["parameters"]["sigma"]["mean"], rel=0.03)
     assert float(first["q95"]) - float(first["q05"]) == pytest.approx(3.29 * float(first["sd"]), rel=0.01)
+    shutil.move("out.csv", "new.csv")
+    again = predicted("new.csv")[0]
+    assert (again["mean (input)"], again["mean (input) (input)"]) == ("-5", first["mean"])
     for text, message in [
         ("area,zone\n1,a\n2,c\n", "row 2.*'c' was not seen"),
         ("area,id\n1,2\n", "no column 'zone'"),

@@ -202,7 +202,7 @@ def test_runs_never_mix():
 
 
 def test_two_processes_cannot_write_one_run():
-    code = "import pathlib, sgmcmc.runs.files as f; held = f.lock(pathlib.Path('run')); print(flush=True); input()"
+    code = "import pathlib, sgmcmc.runs.locks as f; held = f.lock(pathlib.Path('run')); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         with pytest.raises(StoreError, match="Another process"):

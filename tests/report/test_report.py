@@ -15,10 +15,11 @@ from helpers import Conjugate, fit
 from sgmcmc import SGLD, Posterior
 from sgmcmc.cli.report import report
 from sgmcmc.cli.train import train
+from sgmcmc.data.images import MNIST
 from sgmcmc.report import chain_pictures
 from sgmcmc.report.coefficients import Forest
 from sgmcmc.report.panels import colour
-from sgmcmc.report.runs import StoredRun
+from sgmcmc.report.runs import StoredRun, runs_under
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 NAMES = ["<b id=theirs>$x_{$</b>", "面積", "a_very_long_name_" * 8, *"defg", "strongest"]
@@ -112,10 +113,14 @@ def test_a_run_made_in_python():
     assert all(part in words(page("run")) for part in ["fitted to 100 training rows", "weight[1,1]"])
 
 
-def test_an_image_models_pictures(small_data):
+def test_an_image_models_pictures_read_the_data_once(small_data, monkeypatch):
     job = ["model=mnist_bnn", "sampler=csgld", "sampler.kernel.lr=0.01", "trainer.max_steps=20", "sampler.samples=2"]
     train([*job, "hydra.run.dir=run"])
-    titles = " ".join(re.findall("<h2>(.*?)</h2>", page("run")))
+    train([*job, "sampler=sgld", "hydra.run.dir=other"])
+    loads, load = [], MNIST.load
+    monkeypatch.setattr(MNIST, "load", lambda data: loads.append(data) or load(data))
+    titles = " ".join(re.findall("<h2>(.*?)</h2>", page("run", "other")))
+    assert len(loads) == 1
     assert all(word in titles for word in ["Reliability", "most uncertain", "shift", "Fashion-MNIST"])
 
 
@@ -145,3 +150,8 @@ def test_a_phone_shows_it_all_with_nothing_fetched(run):
     shown = json.loads(re.search("<title>({.*})</title>", dom)[1])
     assert shown["pictures"] == [True] * source.count("<img") and not shown["theirs"]
     assert shown["width"] <= 390 and shown["font"] >= 13
+
+
+def test_links_in_a_circle_are_followed_once(run):
+    Path("latest").symlink_to("."), Path("best").symlink_to(".")
+    assert runs_under(Path()) == [Path("run")]

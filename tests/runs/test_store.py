@@ -16,7 +16,7 @@ from helpers import ROOT, Classifier, Conjugate, assert_same_draws, class_loader
 from sgmcmc import SGLD, Gaussian, Posterior
 from sgmcmc.cli.train import train
 from sgmcmc.errors import StoreError
-from sgmcmc.runs import files
+from sgmcmc.runs import files, locks
 
 
 def sampled(directory, size=100, prior=None, **options):
@@ -115,7 +115,7 @@ def test_without_flock_the_lock_of_a_killed_run_names_the_file_to_delete(code, m
         raise OSError(code, "no flock here")
 
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", missing)
-    held = files.lock(Path("killed"))
+    held = locks.lock(Path("killed"))
     left = Path("run", Path(held.lock_file).name)
     held.release()
     left.parent.mkdir()

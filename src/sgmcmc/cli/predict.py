@@ -56,8 +56,14 @@ def _predictions(config: configs.Config, options: argparse.Namespace) -> dict[st
     else:
         results = {name: getattr(found, name).tolist() for name in ("mean", "sd", "aleatoric", "epistemic")}
         results |= {f"q{100 * level:02.0f}": values.tolist() for level, values in found.quantiles.items()}
-    labels = {f"{name} (input)" if name in results else name: values for name, values in given.labels.items()}
+    taken = {*results, *given.labels}
+    labels = {_renamed(name, taken) if name in results else name: values for name, values in given.labels.items()}
     return labels | {name: _with_gaps(iter(values), given.usable) for name, values in results.items()}
+
+
+def _renamed(name: str, taken: set[str]) -> str:
+    """For an input's column that has a result's name. The input may itself be a file of predictions."""
+    return _renamed(f"{name} (input)", taken) if name in taken else name
 
 
 def _with_gaps(values: Iterator[Any], usable: list[bool]) -> list[Any]:

@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from sgmcmc.cli import config as configs
 from sgmcmc.cli import trust
 from sgmcmc.cli.messages import plain_warnings, short_errors
 from sgmcmc.cli.outputs import ENDINGS, check_output
@@ -21,15 +20,14 @@ def report(arguments: list[str]) -> None:
     with short_errors(), trust.imports(options.trust), plain_warnings():
         suffix = options.out.suffix.lower()
         check_choice("--out's ending", suffix, ENDINGS)
-        from sgmcmc.cli.building import rebuild
+        from sgmcmc.cli.rebuilding import Rebuilder
         from sgmcmc.report import comparison, exports, page
         from sgmcmc.report.runs import StoredRun, runs_under
 
         folders = dict.fromkeys(run.resolve() for given in options.runs for run in runs_under(given))
         check_output(options.out, list(folders), [])
-        compared = comparison.Comparison(
-            [StoredRun(run, lambda run: rebuild(configs.load(run, options.trust))) for run in folders]
-        )
+        rebuild = Rebuilder(options.trust)
+        compared = comparison.Comparison([StoredRun(run, rebuild) for run in folders])
         if options.best:
             compared.rows = [row for row in compared.rows if not row.beaten]
         files.write_text(options.out, page.render(compared) if suffix == ".html" else exports.FORMATS[suffix](compared))

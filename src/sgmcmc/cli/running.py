@@ -12,7 +12,7 @@ from pytorch_lightning import seed_everything
 
 from sgmcmc.adapt.choices import usual_batch_size
 from sgmcmc.cli import config as configs
-from sgmcmc.cli import ranks
+from sgmcmc.cli import ranks, resolving, resuming
 from sgmcmc.cli.building import build_data, build_model, load_weights
 from sgmcmc.cli.instantiating import call
 from sgmcmc.cli.trainers import build_trainer, ranks_to_start
@@ -20,7 +20,7 @@ from sgmcmc.compat import Callback, quiet_lightning
 from sgmcmc.data.table import Table
 from sgmcmc.errors import StoreError
 from sgmcmc.model.layers import has_hidden_units, random_layers
-from sgmcmc.runs import files
+from sgmcmc.runs import files, locks
 
 
 @quiet_lightning()
@@ -36,7 +36,7 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
     seed_everything(seed, workers=True, verbose=False)
     data = build_data(config, stored)
     if stored:
-        configs.refuse_other_data(directory, stored, config)
+        resuming.refuse_other_data(directory, stored, config)
     module, prior = build_model(config)
     if (config.get("data") or {}).get("batch_size", 0) is None and isinstance(data, Table):
         data.batch_size = config["data"]["batch_size"] = _batch_size(config, module, data)
@@ -55,7 +55,7 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
         return files.read_json(directory / files.SUMMARY)
     with ExitStack() as cleanup:
         if trainer.is_global_zero:
-            cleanup.callback(files.lock(directory).release)
+            cleanup.callback(locks.lock(directory).release)
             if not stored:
                 if (directory / files.CONFIG).exists():
                     raise taken
@@ -70,7 +70,7 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
 def _batch_size(config: configs.Config, module: Any, table: Table) -> int:
     """Named samplers' step sizes suit the table's usual one. The choice is stored, so a resumed run keeps it."""
     size = sum(parameter.numel() for parameter in module.parameters())
-    if configs.is_left_to_auto(config):
+    if resolving.is_left_to_auto(config):
         rows = len(table.splits["train"])
         return usual_batch_size(rows, size, has_hidden_units(module)) if not random_layers(module) else table.batch_size
     return table.batch_size

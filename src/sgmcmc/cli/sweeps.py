@@ -1,59 +1,21 @@
-"""Sweeps: their runs' names, the record that resumes them, and the closing table."""
+"""Sweeps: the record that resumes them, their runs' failures, and the closing table."""
 
 import re
 import sys
 import traceback
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from sgmcmc.cli import trust as trusting
 from sgmcmc.cli.arguments import quoted
 from sgmcmc.cli.messages import short_errors
-from sgmcmc.errors import SettingError, SgmcmcError, StoreError, check_count
+from sgmcmc.errors import SettingError, SgmcmcError, StoreError
 from sgmcmc.runs import files
-
-_NOT_IN_NAMES = ("model", "sampler", "experiment", "variant", "swept", "data_dir", "data.path", "init_from")
-
-
-def run_name(in_sweep: bool, *, _root_: DictConfig) -> str:
-    """Model, sampler and the swept values; for a single run, the values that were typed."""
-    hydra, choices = _root_.hydra, _root_.hydra.runtime.choices
-    swept = {key.lstrip("+") for key in [*_root_.swept.split(","), *(hydra.sweeper.get("params") or {})]}
-    parts = [choices.model, choices.sampler]
-    if choices.get("variant"):
-        parts = [choices.variant.rpartition("/")[2]]
-    for override in OmegaConf.to_container(hydra.overrides.task) or []:
-        key, _, value = str(override).lstrip("+~").partition("=")
-        if (key in swept and key not in ("model", "sampler", "variant")) if in_sweep else key not in _NOT_IN_NAMES:
-            parts.append(f"{key.rpartition('.')[2]}={value}")
-    earlier = _folder_name("_".join(parts))
-    if in_sweep and Path(hydra.sweep.dir, earlier).is_dir():  # Release 0.1 spelt lists and quotes this way.
-        return earlier
-    name = "_".join(re.sub(r"""[]['\"]""", "", part).replace(",", "+") for part in parts)
-    return _folder_name(name, shortened=re.sub(r"=[^=]*/", "=", name))  # A file goes by its name alone.
-
-
-def _folder_name(name: str, shortened: str = "") -> str:
-    """A checksum keeps apart the names that had to be changed."""
-    safe = re.sub(r"[^\w.=+-]", "-", shortened or name)[:120]
-    return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"
-
-
-def _share(budget: int, chains: int | None) -> int:
-    check_count("budget, which a method's chains share,", budget, least=chains or 1)
-    return budget // (chains or 1)
-
-
-OmegaConf.register_new_resolver("run_name", run_name, replace=True)
-OmegaConf.register_new_resolver("share", _share, replace=True)
-# `${unless:${.epsilon},x}` is x until the user gives the paper's symbol in its place.
-OmegaConf.register_new_resolver("unless", lambda other, value: value if other is None else None, replace=True)
 
 
 class Conflict(SettingError):
@@ -95,11 +57,10 @@ class Sweep:
         console.print(f"\nSweep {self.directory}", table(["run", "verdict", *keys, "gradients", "seconds"], rows))
         configs = (files.read_config(run) for run in runs if complete and (run / files.CONFIG).exists())
         if figure := next(configs, {}).get("figure"):
-            from sgmcmc.cli.building import rebuild
-            from sgmcmc.cli.config import load
+            from sgmcmc.cli.rebuilding import Rebuilder
             from sgmcmc.report.figures import reproduce
 
-            reproduce(figure, self.directory, console, lambda run: rebuild(load(run, trust=False)))
+            reproduce(figure, self.directory, console, Rebuilder(trust=False))
 
 
 _current = Sweep([])

@@ -13,7 +13,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from sgmcmc.cli import CONFIGS, sweeps, trust
+import sgmcmc.cli.interpolations  # noqa: F401
+from sgmcmc.cli import CONFIGS, resolving, resuming, sweeps, trust
 from sgmcmc.cli import config as configs
 from sgmcmc.cli.arguments import overrides_together, with_quotes
 from sgmcmc.cli.messages import explained, short_errors
@@ -40,7 +41,7 @@ def _resume(directory: Path, overrides: list[str], trusted: bool) -> None:
         _compose_and_run(sweeps.arguments_to_resume(directory, overrides, trusted))
     else:
         stored = configs.load(directory, trusted)
-        _start(configs.overridden(stored, overrides), directory, stored)
+        _start(resuming.overridden(stored, overrides), directory, stored)
 
 
 def _compose_and_run(arguments: list[str]) -> None:
@@ -79,13 +80,13 @@ def job(composed: DictConfig) -> float:
     directory, in_sweep = Path(hydra_config.runtime.output_dir), hydra_config.mode == RunMode.MULTIRUN
     try:
         with explained():
-            return _objective(_start_or_continue(configs.resolved(composed, hydra_config), directory, in_sweep))
+            return _objective(_start_or_continue(resolving.resolved(composed, hydra_config), directory, in_sweep))
     except Exception as error:
         if not in_sweep:
             if isinstance(error, SgmcmcError):
                 sys.exit(f"Error: {error}")  # Raised through Hydra, it would get a preamble.
             raise
-        if isinstance(error, configs.NothingToScale):
+        if isinstance(error, resolving.NothingToScale):
             print(f"\n{directory.name} is left out. {error}", flush=True)
             return math.inf
         fault = sweeps.note_failure(directory, error)
@@ -111,8 +112,8 @@ def _start_or_continue(config: configs.Config, directory: Path, in_sweep: bool) 
     if (config.get("data") or {}).get("batch_size", 0) is None:  # It was not typed, so the run keeps its own.
         config["data"]["batch_size"] = (stored.get("data") or {}).get("batch_size")
     try:
-        configs.refuse_changes(stored, config, (*configs.FREE_IN_SWEEP, *newer))
-        if summary["status"] == "complete" and configs.same_length(stored, config):
+        resuming.refuse_changes(stored, config, (*resuming.FREE_IN_SWEEP, *newer))
+        if summary["status"] == "complete" and resuming.same_length(stored, config):
             print("Finished already.")
             return summary
         return _start(config, directory, stored, sweep)
@@ -123,14 +124,14 @@ def _start_or_continue(config: configs.Config, directory: Path, in_sweep: bool) 
 def _start(
     config: configs.Config, directory: Path, stored: configs.Config | None, sweep: Path | None = None
 ) -> dict[str, Any]:
-    configs.check(config)
+    resolving.check(config)
     from sgmcmc.cli.running import run
 
     command = f"python {sys.argv[0]}" if Path(sys.argv[0]).name == "train.py" else "sgmcmc train"
     if sweep and (sweep / files.SWEEP).exists():
-        resume_command = configs.resume_command(command, sweep, bool(trust.in_command(sweeps.stored_arguments(sweep))))
+        resume_command = resuming.resume_command(command, sweep, bool(trust.in_command(sweeps.stored_arguments(sweep))))
     else:
-        resume_command = configs.resume_command(command, directory, bool(trust.in_config(config)))
+        resume_command = resuming.resume_command(command, directory, bool(trust.in_config(config)))
     return run(config, directory, stored, resume_command)
 
 

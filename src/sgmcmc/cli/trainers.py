@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from sgmcmc.cli.config import Config, on_several_devices
+from sgmcmc.cli.config import Config
 from sgmcmc.cli.instantiating import value_of
+from sgmcmc.cli.resolving import on_several_devices
 from sgmcmc.compat import package_of
 from sgmcmc.errors import SettingError
 

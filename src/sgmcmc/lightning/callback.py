@@ -37,7 +37,7 @@ from sgmcmc.model.distribution_priors import PriorLike
 from sgmcmc.model.layers import check_selection, freeze_others, frozen_norms
 from sgmcmc.model.likelihoods import LikelihoodLike
 from sgmcmc.posterior.posterior import Posterior
-from sgmcmc.runs import files
+from sgmcmc.runs import files, locks
 from sgmcmc.sampling.display import Display
 from sgmcmc.sampling.monitor import Monitor
 from sgmcmc.sampling.recording import choose_directory, open_store
@@ -318,7 +318,7 @@ class Sampler(Callback):
 
     def _open(self, trainer: Any, run: Run, started: float) -> None:
         assert self._cleanup
-        self._cleanup.callback(files.lock(self.directory).release)
+        self._cleanup.callback(locks.lock(self.directory).release)
         store = open_store(run, self.directory, self._saved.get("id"), restart=bool(self.resume_command))
         train = self._source.data or loaders.as_split(trainer.train_dataloader)
         device = run.weights.position.device if run.is_resident else torch.device("cpu")

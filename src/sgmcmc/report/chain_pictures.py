@@ -31,6 +31,7 @@ def against_temperature(rows: list[Row]) -> Iterator[Picture]:
 
 
 def parameters(run: StoredRun) -> Picture:
+    """Of the parameter with the highest R-hat, and of those with the largest effects."""
     draws, found, steps = run.posterior.scalars(), run.summary["parameters"], typical_steps(run)
     worst = max(found, key=lambda name: found[name].get("r_hat") or 0)
     strongest = sorted(found, key=lambda name: -abs((found[name]["mean"] or 0) * steps.get(name, 0)))
@@ -51,7 +52,8 @@ def parameters(run: StoredRun) -> Picture:
         every = -(-shown[worst].size // 4000)
         panel.axes.plot(*(shown[name].flatten()[::every] for name in pair), ".", ms=2, alpha=0.4, color=GREY)
     caption = f"Traces of {chains} of {counted(run.posterior.num_chains, 'chain')}."
-    caption += " The scatter plots are of the most correlated pairs." * bool(pairs)
+    if pairs:
+        caption += " The scatter plots are of the most correlated pairs."
     if len(shown) < len(found):
         caption += f" Of {len(found):,} parameters, these are the one with the highest R-hat and the strongest others."
     legend = {f"chain {chain + 1}": (colour(chain), "line") for chain in range(chains)}
@@ -59,23 +61,21 @@ def parameters(run: StoredRun) -> Picture:
     return Picture("Traces, marginals and pairs", caption, panels, legend)
 
 
-def held_out(runs: dict[str, StoredRun], colours: dict[str, str]) -> Iterator[Picture]:
+def held_out_traces(runs: dict[str, StoredRun], colours: dict[str, str]) -> Iterator[Picture]:
     """What a network's verdict rests on."""
     caption = (
         "The mean NLL of the validation data that are traced, under each draw. Chains should be level, and overlap."
     )
     picture = Picture("Traces", caption)
     for name, run in runs.items():
-        if (
-            (trace := run.posterior.runs[0].held_out()) is not None
-            and trace.shape[1] > 1
-            and run.summary["diagnostics"]
-        ):
+        trace = run.posterior.runs[0].held_out()
+        if trace is not None and trace.shape[1] > 1 and run.summary["diagnostics"]:
             picture.panels.append(panel := Panel("draw", "NLL" if run.summary["metrics"] else "loss", name, (3.4, 1.8)))
             for chain, values in enumerate(trace[:MOST_CHAINS].mean(2).double().numpy()):
                 panel.axes.plot(values, lw=0.8, color=colour(chain))
                 picture.legend[f"chain {chain + 1}"] = (colour(chain), "line")
-    yield from [picture] * bool(picture.panels)
+    if picture.panels:
+        yield picture
 
 
 def step_sizes(runs: dict[str, StoredRun], colours: dict[str, str]) -> Iterator[Picture]:
@@ -101,24 +101,25 @@ def temperatures(runs: dict[str, StoredRun], colours: dict[str, str]) -> Iterato
     caption = "As a multiple of the target temperature. A chain that stays above 1 is too hot: it is too widely spread."
     picture = Picture("Temperature", caption)
     for kind in ("kinetic", "configurational"):
-        panel, heats = Panel("step", "temperature / target", kind), []
+        panel, shown = Panel("step", "temperature / target", kind), []
         for name, run in runs.items():
             steps, values = run.curve(f"sampler/{kind}_temperature")
             if len(steps) and run.summary["temperature"] and not run.target.get("approximation"):
-                heat = values / run.summary["temperature"]
-                panel.axes.plot(steps, heat, ".", ms=4, color=colours[name])
-                heats += heat[np.isfinite(heat)].tolist()
+                ratios = values / run.summary["temperature"]
+                panel.axes.plot(steps, ratios, ".", ms=4, color=colours[name])
+                shown += ratios[np.isfinite(ratios)].tolist()
                 picture.legend[name] = (colours[name], "dots")
         panel.axes.axhline(1, color=GREY, lw=0.8, ls="--")
-        low, high = min([0, *heats]), max([1.8, *heats])
-        if wide := max(-low, high) > 20:  # One chain's heat must not flatten the others.
+        low, high = min([0, *shown]), max([1.8, *shown])
+        if wide := max(-low, high) > 20:  # A very hot chain must not flatten the others.
             panel.axes.set_yscale("symlog", linthresh=1)
             panel.axes.yaxis.set_major_formatter("{x:g}")
         panel.axes.set_ylim(np.multiply([low, high], 3 if wide else 1.1))
-        picture.panels += [panel] * bool(heats)
+        if shown:
+            picture.panels.append(panel)
     if picture.panels:
         picture.legend["the target"] = (GREY, "dashes")
         yield picture
 
 
-OF_RUNS = [held_out, temperatures, step_sizes]
+OF_RUNS = [held_out_traces, temperatures, step_sizes]

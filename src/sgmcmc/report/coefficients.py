@@ -25,8 +25,8 @@ class Forest:
     """`ticks` are the axis's labels, by their place in per cent."""
 
     def __init__(self, run: StoredRun) -> None:
-        draws, steps = run.posterior.scalars(), typical_steps(run)
-        quantiles = {name: np.quantile(values.double().numpy(), LEVELS) for name, values in draws.items()}
+        draws = {name: values.double().numpy() for name, values in run.posterior.scalars().items()}
+        quantiles, steps = {name: np.quantile(values, LEVELS) for name, values in draws.items()}, typical_steps(run)
         bars = {name: quantiles[name] * step for name, step in steps.items() if name in quantiles}
         widest = 6 * np.median([np.ptp(bar) for bar in bars.values()])  # A rare category must not flatten the rest.
         ends = np.nan_to_num([0, *(end for bar in bars.values() if np.ptp(bar) <= widest for end in bar)])
@@ -37,9 +37,7 @@ class Forest:
 
         self.ticks, self.zero = {place(tick): f"{tick:,g}" for tick in ticks}, place(np.float64(0))
         self.rows = [
-            Coefficient(
-                name, _cells(draws[name].double().numpy(), own, run, name), place(bars[name]) if name in bars else None
-            )
+            Coefficient(name, _cells(draws[name], own, run, name), place(bars[name]) if name in bars else None)
             for name, own in quantiles.items()
         ]
         self.meaning, self.axis = _meaning(run)
@@ -51,12 +49,10 @@ def typical_steps(run: StoredRun) -> dict[str, float]:
     if "features" not in schema:
         return dict.fromkeys(run.summary["parameters"], 1.0)
     numeric = [name for name, levels in schema.get("columns", dict.fromkeys(schema["features"])).items() if not levels]
-    steps = {
-        f"{name} (column)" if f"{name} (column)" in " ".join(run.summary["parameters"]) else name: (
-            scale if name in numeric else 1.0
-        )
-        for name, scale in zip(schema["features"], schema["scales"], strict=True)
-    }
+    steps, reported = {}, " ".join(run.summary["parameters"])
+    for name, scale in zip(schema["features"], schema["scales"], strict=True):
+        renamed = f"{name} (column)"  # As is a column that has a parameter's name, such as sigma.
+        steps[renamed if renamed in reported else name] = scale if name in numeric else 1.0
     outcomes = schema.get("classes", [])[1:] or ["mean"]
     steps |= {f"{outcome}: {name}": step for outcome in outcomes for name, step in steps.items()}
     named = {name: steps[name] for name in run.summary["parameters"] if name in steps}

@@ -3,7 +3,7 @@
 import math
 import statistics
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -34,7 +34,7 @@ class Row:
     data: str
     method: str
     settings: Settings
-    runs: list[StoredRun] = field(default_factory=list)
+    runs: list[StoredRun]
     name: str = ""
     swept: bool = False
     starred: bool = False
@@ -88,32 +88,30 @@ class Comparison:
         several_models = len({run.config["names"]["model"] for run in runs if run.config}) > 1
         for run in sorted(runs, key=lambda run: not run.finished):
             model = [run.config["names"]["model"]] if several_models and run.config else []
-            settings = dict(settings_of(run.config or {"in": str(run.directory.parent)}))
-            settings = {k: v for k, v in settings.items() if not any(fnmatchcase(k, p) for p in _NO_PART_OF_A_METHOD)}
-            self._add(run, Row(data_names.get(run, ""), " ".join([*model, run.label]), settings))
+            self._add(run, data_names.get(run, ""), " ".join([*model, run.label]))
         data_sets = list(dict.fromkeys(data_names.values()))
         for data, method in {(row.data, row.method) for row in self.rows}:
             rivals = [row for row in self.rows if (row.data, row.method) == (data, method)]
-            winner = min((row for row in rivals if row.ranked), key=lambda row: row.score, default=None)
-            for row, words in zip(rivals, differences([row.settings for row in rivals]), strict=True):
-                row.name = " ".join([method, *words, *[f"on {data}"] * bool(data and data_sets[1:])])
-                row.swept, row.starred, row.beaten = len(rivals) > 1, row is winner, winner not in (None, row)
+            _name_and_star(rivals, suffix=f" on {data}" if data and len(data_sets) > 1 else "")
         self.rows.sort(key=lambda row: ([*data_sets, ""].index(row.data), not row.ranked, row.score))
         known = [column for column in COLUMNS if any(row.estimate(column) for row in self.rows)]
         # A run made in Python has no test data, and shows its validation scores in their place.
-        self.columns = [
-            c for c in known if c == SCORE or c == (plain := c.removeprefix("validation ")) or plain not in known
-        ]
+        spare = {f"validation {column}" for column in known} - {SCORE}
+        self.columns = [column for column in known if column not in spare]
 
-    def _add(self, run: StoredRun, new: Row) -> None:
-        row = next(
-            (r for r in self.rows if (r.data, r.method, r.settings) == (new.data, new.method, new.settings)), new
-        )
-        if any(_repeats(run, other, each is row) for each in self.rows for other in each.runs):
+    def _add(self, run: StoredRun, data: str, method: str) -> None:
+        settings = {
+            key: value
+            for key, value in settings_of(run.config or {"in": str(run.directory.parent)})
+            if not any(fnmatchcase(key, pattern) for pattern in _NO_PART_OF_A_METHOD)
+        }
+        own = next((row for row in self.rows if (row.data, row.method, row.settings) == (data, method, settings)), None)
+        if any(_repeats(run, other, row is own) for row in self.rows for other in row.runs):
             self.copies.append(run)
-            return
-        row.runs.append(run)
-        self.rows += [new] * (row is new)
+        elif own:
+            own.runs.append(run)
+        else:
+            self.rows.append(Row(data, method, settings, [run]))
 
     def by_data(self) -> dict[str, list[Row]]:
         """The rows that got as far as their data."""
@@ -133,6 +131,14 @@ class Comparison:
         return [["configuration", "seeds", "verdict", *self.columns], *body]
 
 
+def _name_and_star(rivals: list[Row], suffix: str) -> None:
+    """Of one method's rows on one data set."""
+    winner = min((row for row in rivals if row.ranked), key=lambda row: row.score, default=None)
+    for row, words in zip(rivals, differences([row.settings for row in rivals]), strict=True):
+        row.name = " ".join([row.method, *words]) + suffix
+        row.swept, row.starred, row.beaten = len(rivals) > 1, row is winner, winner not in (None, row)
+
+
 def _repeats(run: StoredRun, other: StoredRun, same_settings: bool) -> bool:
     """A copy of its folder, or the same command with the same seed."""
     copied = "id" in run.manifest and run.manifest["id"] == other.manifest.get("id")
@@ -146,7 +152,7 @@ def _data_names(runs: list[StoredRun]) -> dict[StoredRun, str]:
     checksums = {run: targets.get(run.target.get("data"), run.target.get("data")) for run in started}
     marks = {run: [run.data_settings or run.target.get("num_data"), run.target.get("density")] for run in started}
     keys = {run: checksums[run] or f"{zlib.crc32(repr(marks[run]).encode()):08x}" for run in started}
-    kinds: dict[str, dict[str, StoredRun]] = {}
+    kinds: dict[str, dict[str, StoredRun]] = {}  # By file or data set, a run for each key.
     names: dict[str, str] = {}
     for run, key in keys.items():
         given = run.config.get("names", {})

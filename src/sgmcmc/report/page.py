@@ -36,12 +36,14 @@ class Section:
         runs = [run for row in rows for run in row.runs]
         self.notes = list(dict.fromkeys(note for run in runs for note in run.schema.get("notes", [])))
         self.several_seeds = any(row.finished[1:] for row in rows)
-        self.left_out: dict[str, None] = {}
+        self.left_out: dict[str, None] = {}  # The reasons, in order and each once.
         self.estimates: list[Estimates] = []
         self.pictures = list(chain_pictures.against_temperature(rows))
         # A configuration that went wrong is shown too, since its pictures say how.
         pictured = [row for row in rows if row.finished and (row.unreliable or not row.beaten)]
-        shown = {row.name.removesuffix(f" on {name}"): row.finished[0] for row in pictured}
+        self._draw({row.name.removesuffix(f" on {name}"): row.finished[0] for row in pictured})
+
+    def _draw(self, shown: dict[str, StoredRun]) -> None:
         colours = {name: panels.colour(place) for place, name in enumerate(shown)}
         readable, models = {}, {}
         for name, run in shown.items():

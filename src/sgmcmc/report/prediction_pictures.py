@@ -1,6 +1,7 @@
 """Pictures of the runs' predictions on test data, which need their models and data."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,35 +13,37 @@ from torchvision.transforms.functional import rotate
 from sgmcmc.data.images import MNIST, FashionMNIST
 from sgmcmc.data.tensors import Split
 from sgmcmc.errors import DataError
+from sgmcmc.posterior.posterior import Posterior
+from sgmcmc.posterior.predictions import ClassPrediction
 from sgmcmc.report.panels import GREY, Panel, Picture
 from sgmcmc.report.runs import StoredRun
 
-ROWS, SAMPLES = 2000, 32  # Bounds on the work for each picture.
-SHIFTS: dict[str, list[float]] = {
-    "rotation, degrees": [0, 15, 30, 45, 60],
-    "noise sd, of the pixel range": [0, 0.1, 0.2, 0.3, 0.5],
-}
+# Bounds on the work, which is nearly all in forward passes.
+ROWS, SHIFTED_ROWS = 2000, 500
+SAMPLES, CURVE_SAMPLES = 32, 256
 _BOUNDS = f"From up to {ROWS:,} test data and {SAMPLES} samples."
 
 
 class Predictor:
-    """A run's model and data. The data must be those that it was fitted to."""
+    """A run's model, and the part of its test data that is pictured."""
 
     def __init__(self, run: StoredRun, colour: str) -> None:
         self.run, self.colour = run, colour
         self.module, self.data = run.load(run.directory)
-        splits = getattr(self.data, "splits", None)
-        if splits is None:
+        if "test" not in getattr(self.data, "splits", {}):
             raise DataError("Predictions are pictured only for the bundled kinds of data.")
-        stored = run.schema.get("checksums", {"train": run.target.get("data")})
-        changed = any(known and known != splits[name].fingerprint() for name, known in stored.items() if name in splits)
-        if changed or "test" not in splits:
-            raise DataError(f"{run.file_name or 'The data set'} has changed since the run: its rows are not the same.")
-        self.test = Split(splits["test"].inputs[:ROWS], splits["test"].targets[:ROWS])
-        self.thinned = run.posterior.thinned(max(SAMPLES, run.posterior.num_chains))
+        test = self.data.splits["test"]
+        self.test = Split(test.inputs[:ROWS], test.targets[:ROWS])
+
+    def thinned(self, samples: int) -> Posterior:
+        return self.run.posterior.thinned(max(samples, self.run.posterior.num_chains))
 
     def __call__(self, inputs: Tensor) -> Any:
-        return self.thinned.predict(self.module, inputs)
+        return self.thinned(SAMPLES).predict(self.module, inputs)
+
+    @cached_property
+    def on_test(self) -> Any:
+        return self(self.test.inputs)
 
 
 Models = dict[str, Predictor]  # All of one data set.
@@ -53,12 +56,11 @@ def _lines(models: Models) -> dict[str, tuple[str, str]]:
 def learning_curves(models: Models) -> Iterator[Picture]:
     panel = Panel("samples averaged", "test NLL")
     for model in models.values():
-        module, batch = model.module, (model.test.inputs, model.test.targets)
-        posterior = model.run.posterior.thinned(max(256, model.run.posterior.num_chains))
-        nll = -posterior.log_likelihoods(module, batch).transpose(0, 1).flatten(0, 1)
-        counts = torch.arange(1, len(nll) + 1)
-        averages = counts.log() - (-nll).logcumsumexp(0).mean(1)
-        panel.axes.plot(counts, averages, "o-", lw=1.2, ms=3 if len(nll) < 30 else 0, color=model.colour)
+        by_chain = model.thinned(CURVE_SAMPLES).log_likelihoods(model.module, (model.test.inputs, model.test.targets))
+        by_sample = by_chain.transpose(0, 1).flatten(0, 1)
+        counts = torch.arange(1, len(by_sample) + 1)
+        nll = counts.log() - by_sample.logcumsumexp(0).mean(1)
+        panel.axes.plot(counts, nll, "o-", lw=1.2, ms=3 if len(nll) < 30 else 0, color=model.colour)
     panel.logarithmic("x")
     yield Picture("NLL against the number of samples", f"On up to {ROWS:,} test data.", [panel], _lines(models))
 
@@ -79,7 +81,8 @@ def bands(models: Models) -> Iterator[Picture]:
         edges = found.quantiles[0.05], found.quantiles[0.95]
         panel.axes.fill_between(grid * scale + mean, *edges, color=model.colour, alpha=0.2, lw=0)
     picture.legend |= {"the mean": (GREY, "line"), "where 90 % of new rows should fall": ("#cccccc", "band")}
-    yield from [picture] * bool(picture.panels)
+    if picture.panels:
+        yield picture
 
 
 def reliability(models: Models) -> Iterator[Picture]:
@@ -87,7 +90,7 @@ def reliability(models: Models) -> Iterator[Picture]:
         return
     panel = Panel("confidence, in tenths of the data", "accuracy")
     for model in models.values():
-        confidence, guess = model(model.test.inputs).probabilities.max(1)
+        confidence, guess = model.on_test.probabilities.max(1)
         groups = confidence.argsort().tensor_split(min(10, len(guess)))
         right = (guess == model.test.targets).double()
         means = ([values[group].mean() for group in groups] for values in (confidence, right))
@@ -100,36 +103,48 @@ def uncertain_images(models: Models) -> Iterator[Picture]:
     name, model = next(iter(models.items()))
     if "image" not in model.run.schema:
         return
-    found, classes, panels = model(model.test.inputs), model.run.schema["classes"], []
+    found, classes, panels = model.on_test, model.run.schema["classes"], []
     for row in found.total.argsort(descending=True)[:10].tolist():
-        chance, guess = found.probabilities[row].max(0)
+        probability, guess = found.probabilities[row].max(0)
         title = f"is {classes[model.test.targets[row]]}"
-        panels.append(panel := Panel(f"{classes[guess]}: {chance:.0%}", title=title, size=(1, 1)))
+        panels.append(panel := Panel(f"{classes[guess]}: {probability:.0%}", title=title, size=(1, 1)))
         panel.axes.imshow(model.test.inputs[row].permute(1, 2, 0), cmap="gray")
         panel.axes.set_axis_off()
     yield Picture("The most uncertain test images", f"Under each is the best guess of {name}.", panels)
 
 
+def _noisy(images: Tensor, sd: float) -> Tensor:
+    return (images + sd * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))).clamp(0, 1)
+
+
+SHIFTS: dict[str, tuple[Callable[[Tensor, float], Tensor], list[float]]] = {
+    "rotation, degrees": (rotate, [15, 30, 45, 60]),
+    "noise sd, of the pixel range": (_noisy, [0.1, 0.2, 0.3, 0.5]),
+}
+
+
 def shifts(models: Models) -> Iterator[Picture]:
     if not (models := {name: model for name, model in models.items() if "image" in model.run.schema}):
         return
-    picture = Picture("Under shift", f"From 500 test images and {SAMPLES} samples.", legend=_lines(models))
-    for shift, strengths in SHIFTS.items():
-        panels = [Panel(shift, title) for title in ("accuracy", "NLL", "predictive entropy")]
+    picture = Picture("Under shift", f"From {SHIFTED_ROWS} test images and {SAMPLES} samples.", legend=_lines(models))
+    for label, (shifted, strengths) in SHIFTS.items():
+        panels = [Panel(label, title) for title in ("accuracy", "NLL", "predictive entropy")]
         for model in models.values():
-            images, labels = model.test.inputs[:500] / 255, model.test.targets[:500]
-            noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
-            rotates = shift.startswith("rotation")
-            found = model(
-                torch.cat([rotate(images, s) if rotates else (images + s * noise).clamp(0, 1) for s in strengths])
-            )
-            probabilities, repeated = found.probabilities, labels.repeat(len(strengths))
-            nll = -probabilities.gather(1, repeated[:, None]).clamp_min(1e-30).log()
-            for panel, values in zip(panels, [probabilities.argmax(1) == repeated, nll, found.total], strict=True):
-                means = values.double().view(len(strengths), -1).mean(1)
-                panel.axes.plot(strengths, means, "o-", ms=3, color=model.colour)
+            images, labels = model.test.inputs[:SHIFTED_ROWS] / 255, model.test.targets[:SHIFTED_ROWS]
+            # In any other layout, convolutions and pooling take twice as long.
+            found = [model(shifted(images, s).contiguous(memory_format=torch.channels_last)) for s in strengths]
+            scores = np.array([_class_scores(each, labels) for each in [model.on_test, *found]])
+            for panel, values in zip(panels, scores.T, strict=True):
+                panel.axes.plot([0, *strengths], values, "o-", ms=3, color=model.colour)
         picture.panels += panels
     yield picture
+
+
+def _class_scores(found: ClassPrediction, labels: Tensor) -> list[float]:
+    """The accuracy, NLL and entropy of the first rows, for which there are labels."""
+    probabilities, entropy = found.probabilities[: len(labels)], found.total[: len(labels)]
+    nll = -probabilities.gather(1, labels[:, None]).clamp_min(1e-30).log()
+    return [values.double().mean().item() for values in (probabilities.argmax(1) == labels, nll, entropy)]
 
 
 def out_of_distribution(models: Models) -> Iterator[Picture]:
@@ -138,10 +153,8 @@ def out_of_distribution(models: Models) -> Iterator[Picture]:
         return
     clothes = FashionMNIST(str(first.data.root)).test_images()[:ROWS]
     is_clothes = torch.cat([torch.zeros(len(first.test)), torch.ones(len(clothes))]).long()
-    areas = [
-        binary_auroc(model(torch.cat([model.test.inputs, clothes])).total / np.log(10), is_clothes).item()
-        for model in models.values()
-    ]
+    entropies = [torch.cat([model.on_test.total, model(clothes).total]) for model in models.values()]
+    areas = [binary_auroc(entropy / np.log(10), is_clothes).item() for entropy in entropies]
     panel = Panel("AUROC", size=(3.4, 0.6 + 0.25 * len(areas)))
     bars = panel.axes.barh(-np.arange(len(areas)), areas, color=[model.colour for model in models.values()])
     panel.axes.bar_label(bars, fmt="%.3f", padding=3)

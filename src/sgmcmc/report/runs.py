@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sgmcmc.errors import StoreError
@@ -18,16 +17,16 @@ from sgmcmc.report.text import number
 from sgmcmc.runs import files
 
 Loader = Callable[[Path], tuple[Any, Any]]  # A run's model and data, built from its config.
-Drawing = tuple[Figure, list[dict[str, Any]]]  # A picture, and its numbers as the rows of a table.
 
 PASSED = "no problem found"
 
 
 def runs_under(folder: Path) -> list[Path]:
     """Every run at any depth, those that were refused or never finished included."""
-    runs = []
+    runs, seen = [], set()
     for parent, children, _ in os.walk(folder, followlinks=True):
-        children.sort()
+        children[:] = [] if Path(parent).resolve() in seen else sorted(children)  # Links may lead in a circle.
+        seen.add(Path(parent).resolve())
         if any(Path(parent, name).exists() for name in (files.SUMMARY, files.MANIFEST)):
             runs.append(Path(parent))
             children.clear()
@@ -120,11 +119,3 @@ class StoredRun:
     @cached_property
     def _events(self) -> EventAccumulator:
         return EventAccumulator(str(self.directory), {"scalars": 0}, purge_orphaned_data=False).Reload()
-
-
-def canvas(
-    rows: int = 1, columns: int = 1, width: float = 4.4, height: float = 3.6, **options: Any
-) -> tuple[Figure, Any]:
-    """A figure that needs no display, and its axes."""
-    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
-    return figure, figure.subplots(rows, columns, **options)

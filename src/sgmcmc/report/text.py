@@ -16,6 +16,7 @@ METRIC_NAMES = {
     "ece": "calibration error",
     "coverage": "90 % coverage",
 }
+_FORMULA = re.compile(r"(?![+-][\d.,]+(?:[eE][+-]?\d+)?\Z)\s*[=+\-@]")  # A signed number is none.
 
 
 def plain_console(quiet: bool = False) -> Console:
@@ -51,12 +52,7 @@ def counted(count: int, noun: str) -> str:
 
 def spreadsheet_text(value: object) -> object:
     """Text that a spreadsheet would run as a formula, marked as text."""
-    risky = (
-        isinstance(value, str)
-        and re.match(r"\s*[=+\-@]", value)
-        and not re.fullmatch(r"[+-][\d.,]+([eE][+-]?\d+)?", value)
-    )
-    return f"'{value}" if risky else value
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:

@@ -1,4 +1,4 @@
-"""A run folder's file names, and writing to it safely. Imports no torch."""
+"""A run folder's files: their names, writing them atomically, and reading them with checks. Imports no torch."""
 
 import errno
 import json
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from sgmcmc.errors import StoreError
 from sgmcmc.runs import parts
@@ -52,7 +51,7 @@ def write_atomically(path: Path, write: Callable[[Path], object], *failures: typ
     partial = path.with_name(f".{path.name}.partial")
     caught: tuple[type[Exception], ...] = (OSError, *failures)
     try:
-        _make_folder(path.parent)
+        make_folder(path.parent)
         partial.unlink(missing_ok=True)  # One that came with the folder may be a link to another file.
         partial.touch()
         mode = partial.stat().st_mode
@@ -75,9 +74,9 @@ def cannot_write(path: object, error: Exception) -> StoreError:
     return StoreError(f"Cannot write {path} ({getattr(error, 'strerror', None) or error}). {cure}")
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     if not folder.is_dir():
-        _make_folder(folder.parent)
+        make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         _sync(folder.parent)
 
@@ -159,29 +158,6 @@ def nodes(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def leaves(config: Any) -> Iterator[tuple[str, Any]]:
     return ((key, value) for key, value in nodes(config) if not isinstance(value, dict | list))
-
-
-def lock(directory: Path) -> BaseFileLock:
-    """Take the right to write a run. It nests within a process, and ends with the process."""
-    path = directory.resolve() / ".lock"
-    try:
-        _make_folder(path.parent)
-        try:
-            held: BaseFileLock = FileLock(path, is_singleton=True)
-            held.acquire(timeout=0)
-        except (NotImplementedError, OSError) as error:
-            if getattr(error, "errno", errno.ENOSYS) not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            held = SoftFileLock(path := path.with_name(".lock-held"), is_singleton=True)  # The mount has no flock.
-            held.acquire(timeout=0)
-    except Timeout:
-        raise StoreError(
-            f"Another process is writing {directory}: wait for it or stop it. If it was killed, on a file system "
-            f"without flock, delete {path}."
-        ) from None
-    except OSError as error:
-        raise cannot_write(directory, error) from error
-    return held
 
 
 def _finite(value: Any) -> Any:

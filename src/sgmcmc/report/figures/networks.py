@@ -5,7 +5,8 @@ from itertools import groupby
 import numpy as np
 import torch
 
-from sgmcmc.report.runs import Drawing, StoredRun, canvas
+from sgmcmc.report.figures.drawing import Drawing, canvas
+from sgmcmc.report.runs import StoredRun
 
 
 def figure4(runs: list[StoredRun]) -> Drawing:

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from scipy.linalg import solve_discrete_lyapunov
 
-from sgmcmc.report.runs import Drawing, StoredRun, canvas
+from sgmcmc.report.figures.drawing import Drawing, canvas
+from sgmcmc.report.runs import StoredRun
 
 COVARIANCE = np.array([[1, 0.9], [0.9, 1]])
 
@@ -46,7 +47,8 @@ def figure3(runs: list[StoredRun]) -> Drawing:
     figure, (left, right) = canvas(1, 2, 5, 4.2)
     rows = [_covariance_error(run) for run in runs if run.summary["chains"] > 1]
     for colour, label in enumerate(dict.fromkeys(row["sampler"] for row in rows)):
-        time, error, se, exact = np.array([list(row.values())[2:] for row in rows if row["sampler"] == label]).T
+        keys = "autocorrelation time", "error", "standard error", "Lyapunov"
+        time, error, se, exact = np.array([[row[key] for key in keys] for row in rows if row["sampler"] == label]).T
         left.errorbar(time, error, 2 * se, fmt="o", color=f"C{colour}", label=f"{label}, ± 2 s.e.", capsize=2)
         left.plot(time, exact, "x--", color=f"C{colour}", label=f"{label}, exact")
     left.set(xlabel="autocorrelation time", ylabel="mean absolute covariance error", yscale="log")

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from sgmcmc.report.runs import Drawing, StoredRun, canvas
+from sgmcmc.report.figures.drawing import Drawing, canvas
+from sgmcmc.report.runs import StoredRun
 
 
 def regression(runs: list[StoredRun]) -> Drawing:
