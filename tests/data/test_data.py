@@ -72,7 +72,7 @@ def test_offline_nothing_is_fetched_and_zipped_files_are_enough(server, monkeypa
 
 def test_a_server_that_says_nothing_is_given_up_on(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("sgmcmc.data.downloads.PATIENCE", 0.1)
+    monkeypatch.setattr("sgmcmc.data.downloads.TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(datasets.MNIST, "mirrors", [f"http://127.0.0.1:{silent.getsockname()[1]}/"])
         with pytest.raises(DataError, match="timed out"):

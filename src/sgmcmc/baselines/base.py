@@ -16,7 +16,7 @@ REFRESH_BATCHES = 60  # At BatchNorm's usual momentum, 0.2 % of the old statisti
 
 
 class Collector(Adapter):
-    """Draws the chain's own position, as variational inference does, with BatchNorm statistics to match."""
+    """Makes a baseline's draws: by default the chain's own position, with BatchNorm's statistics refreshed for it."""
 
     def __init__(self, setup: Setup, refreshing: bool = True) -> None:
         self._refreshes = refreshing and "BatchNorm" in random_layers(setup.weights.module)

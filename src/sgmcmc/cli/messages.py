@@ -22,7 +22,7 @@ KEYS = (
     *("sampler.chains", "sampler.samples", "sampler.burn_in", "sampler.kernel.lr", "sampler.kernel.momentum"),
     *("sampler.schedule.cycles", "sampler.schedule.cycle_steps", "sampler.schedule.exploration"),
 )
-_OF_A_PLACE = {
+_CANNOT_WRITE = {
     *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM),
     *(errno.EEXIST, errno.ENOTDIR, errno.ENAMETOOLONG),
 }
@@ -79,7 +79,7 @@ def explained() -> Iterator[None]:
         raise SettingError(_trimmed(error)) from error
     except Exception as error:
         fault = error if isinstance(error, OSError) else error.__cause__  # Lightning's logger wraps it.
-        if not isinstance(fault, OSError) or fault.errno not in _OF_A_PLACE:
+        if not isinstance(fault, OSError) or fault.errno not in _CANNOT_WRITE:
             raise
         if fault.errno in (errno.EACCES, errno.EPERM):
             raise StoreError(f"You have no permission for {fault.filename}: ask for it, or work on a copy.") from error
@@ -91,9 +91,8 @@ def explained() -> Iterator[None]:
 def unknown_key(key: str) -> SettingError:
     if key in ("data.path", "data.target"):
         return SettingError(f"{key} is a setting of a table: add data=csv.")
-    close = [known for known in KEYS if known.endswith(f".{key.rpartition('.')[2]}")] or difflib.get_close_matches(
-        key, KEYS, 1
-    )
+    same_ending = [known for known in KEYS if known.endswith(f".{key.rpartition('.')[2]}")]
+    close = same_ending or difflib.get_close_matches(key, KEYS, 1)
     if key in close:
         return SettingError(f"The chosen model, data or sampler has no setting {key}. `--cfg job` lists those it has.")
     hint = f" Did you mean {close[0]}?" if close else ""

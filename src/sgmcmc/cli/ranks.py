@@ -42,11 +42,9 @@ def run_on(count: int, work: Callable[[], object]) -> None:
         (folder / "work").write_bytes(pickle.dumps(work))
         for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
             cleanup.callback(signal.signal, number, signal.signal(number, forward))
+        command = [sys.executable, "-P", "-m", __name__, str(folder)]
         for index in range(count):
-            command, environment = (
-                [sys.executable, "-P", "-m", __name__, str(folder)],
-                shared | {"LOCAL_RANK": str(index)},
-            )
+            environment = shared | {"LOCAL_RANK": str(index)}
             ranks.append(cleanup.enter_context(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE)))
             cleanup.callback(ranks[-1].kill)
         statuses = _wait(ranks)

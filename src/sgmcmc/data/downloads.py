@@ -1,4 +1,4 @@
-"""The one door to the network."""
+"""Every download goes through here: one process at a time, with a timeout, and not at all when offline."""
 
 import socket
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-PATIENCE = 60  # Seconds of silence from a server.
+TIMEOUT = 60  # Seconds of silence from a server.
 _offline = ContextVar("offline", default=False)
 
 
@@ -28,7 +28,7 @@ def downloading(folder: Path) -> Iterator[None]:
         raise OSError("it is not on disk, and a report downloads nothing")
     folder.mkdir(parents=True, exist_ok=True)
     before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(PATIENCE)  # torchvision takes no timeout of its own.
+    socket.setdefaulttimeout(TIMEOUT)  # torchvision takes no timeout of its own.
     try:
         with FileLock(folder / ".lock"):  # A sweep's jobs start together.
             yield

@@ -28,18 +28,26 @@ class NewInputs:
 
 def read_inputs(schema: dict[str, Any], paths: list[Path]) -> NewInputs:
     if "image" in schema:
-        channels, size = schema["image"]
-        images, notes = read_images(paths, channels, size)
-        pixels = torch.from_numpy(np.stack(list(images.values())).reshape(-1, size, size, channels))
-        return NewInputs(pixels.permute(0, 3, 1, 2), {"file": list(map(str, images))}, [True] * len(images), notes)
+        return _images(paths, *schema["image"])
     if "features" not in schema and "user_ids" not in schema:
         raise DataError("Only the bundled models predict from files. For others, use Posterior.predict in Python.")
     if len(paths) > 1:
         raise DataError("This model takes one table.")
+    return _rows(paths[0], schema)
+
+
+def _images(paths: list[Path], channels: int, size: int) -> NewInputs:
+    images, notes = read_images(paths, channels, size)
+    pixels = torch.from_numpy(np.stack(list(images.values())).reshape(-1, size, size, channels))
+    return NewInputs(pixels.permute(0, 3, 1, 2), {"file": list(map(str, images))}, [True] * len(images), notes)
+
+
+def _rows(path: Path, schema: dict[str, Any]) -> NewInputs:
+    """MovieLens and the generated data sets have no `columns` in their schemas, and all of theirs are numbers."""
     features = schema.get("features", ["user", "film"])
     schema = {"features": features, "columns": dict.fromkeys(features)} | schema
     names = encoding.used_columns(schema)
-    file = TableFile(paths[0], *names)
+    file = TableFile(path, *names)
     values, usable = encoding.read_columns(file, schema, names)
     gaps = listed(name for name, column in values.items() if np.isnan(column).any())
     if not usable.any():
@@ -47,7 +55,7 @@ def read_inputs(schema: dict[str, Any], paths: list[Path]) -> NewInputs:
     if "user_ids" in schema:
         inputs = np.column_stack([places(values[name], np.array(schema[f"{name}_ids"])) for name in names])
     else:
-        inputs = (encoding.design(values, schema) - schema["means"]) / schema["scales"]
+        inputs = encoding.standardised(values, schema)
     notes = list(file.notes)
     if not usable.all():
         notes.append(f"No prediction for {np.sum(~usable):,} of {len(file):,} rows, which lack a number: {gaps}.")

@@ -68,7 +68,7 @@ class Weights:
     def start_at(self, values: Tensors) -> Tensor:
         """The position of a module's tensors. A value outside its prior's support is drawn afresh."""
         real = {name: as_real(values[name].detach().to(parameter)) for name, parameter in self.parameters.items()}
-        return self.flattened(self.prior.inverse(real, mending=True))
+        return self.flattened(self.prior.inverse(real, redraw_invalid=True))
 
     def free(self, values: Tensors) -> Tensor:
         """The inverse of `values`, for tensors [rows, *shape]."""

@@ -7,7 +7,7 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution, Transform
 
 from sgmcmc.errors import SettingError
-from sgmcmc.model.distributions import FactoringSoftly, arguments, bijection_onto, elementwise, log_density
+from sgmcmc.model.distributions import CholeskyOrNan, arguments, bijection_onto, elementwise, log_density
 from sgmcmc.model.priors import Prior
 
 OnePrior: TypeAlias = Prior | Distribution | Callable[[Mapping[str, Tensor]], Distribution]
@@ -74,7 +74,7 @@ class Conditional(Prior):
         self.function = function
 
     def given(self, parameters: Mapping[str, Tensor]) -> Prior:
-        with FactoringSoftly():
+        with CholeskyOrNan():
             found = self.function(parameters)
         if not isinstance(found, Distribution):
             raise SettingError(

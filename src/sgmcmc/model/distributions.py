@@ -30,7 +30,7 @@ def unvalidated() -> Iterator[None]:
             Distribution.set_default_validate_args(before)
 
 
-class FactoringSoftly(TorchFunctionMode):
+class CholeskyOrNan(TorchFunctionMode):
     """A covariance that is not positive definite gives NaN, so that a wild proposal is rejected and ends no run."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -46,7 +46,7 @@ def log_density(distribution: Distribution, value: Tensor) -> Tensor:
     given = arguments(core)  # Before `log_prob` computes the lazy ones.
     with unvalidated():
         density = distribution.log_prob(value)
-    checks: list[tuple[Any, Tensor]] = [(core.support, value)] if _states(core, "support") else []
+    checks: list[tuple[Any, Tensor]] = [(core.support, value)] if _defines(core, "support") else []
     checks += [(core.arg_constraints[name], tensor) for name, tensor in given.items()]
     for constraint, tensor in checks:
         # Checks of whole matrices branch; a matrix that cannot be factored gives NaN.
@@ -59,7 +59,7 @@ def log_density(distribution: Distribution, value: Tensor) -> Tensor:
 
 def arguments(distribution: Distribution) -> dict[str, Tensor]:
     """Those that it was given: of probabilities and logits, the other one is computed when first asked for."""
-    names = distribution.arg_constraints if _states(distribution, "arg_constraints") else {}
+    names = distribution.arg_constraints if _defines(distribution, "arg_constraints") else {}
     lazy = {"probs", "logits"} | {n for n in names if isinstance(getattr(type(distribution), n, None), lazy_property)}
     found = {
         name: getattr(distribution, name, None) for name in names if name in vars(distribution) or name not in lazy
@@ -91,7 +91,7 @@ def bijection_onto(distribution: Distribution) -> Transform | None:
             return transforms.ComposeTransform([*filter(None, [inner]), *core.transforms])
     if isinstance(core, distributions.VonMises):  # Its density repeats along the whole line.
         return biject_to(constraints.interval(core.loc - math.pi, core.loc + math.pi))
-    support = _innermost(core.support) if _states(core, "support") else constraints.real
+    support = _innermost(core.support) if _defines(core, "support") else constraints.real
     if isinstance(core, distributions.MixtureSameFamily):
         support = _covering(support, core)
     if support is constraints.positive_definite:
@@ -110,18 +110,16 @@ def _covering(support: Any, mixture: distributions.MixtureSameFamily) -> Any:
     bounds = {name: torch.as_tensor(bound) for name, bound in vars(support).items() if name.endswith("_bound")}
     if any(bound.ndim and (bound != bound.flatten()[0]).any() for bound in bounds.values()):
         raise SettingError(f"{type(mixture).__name__} can be a prior only if its components have one support.")
-    return (
-        type(support)(**{name: bound.flatten()[0] for name, bound in bounds.items()})
-        if any(b.ndim for b in bounds.values())
-        else support
-    )
+    if not any(bound.ndim for bound in bounds.values()):
+        return support
+    return type(support)(**{name: bound.flatten()[0] for name, bound in bounds.items()})
 
 
 def _innermost(support: Any) -> Any:
     return _innermost(support.base_constraint) if hasattr(support, "base_constraint") else support
 
 
-def _states(distribution: Distribution, name: str) -> bool:
+def _defines(distribution: Distribution, name: str) -> bool:
     try:
         return getattr(distribution, name) is not None
     except NotImplementedError:

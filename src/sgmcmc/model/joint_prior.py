@@ -20,7 +20,8 @@ EDGE = 15  # In a simplex or a matrix, a free number beyond this stands for a va
 class JointPrior:
     """`start` holds the free numbers of the module's present values.
 
-    `is_identity` says that they are the values themselves, and `is_plain` that all the priors have a Gaussian form too.
+    Free numbers are unconstrained. `is_identity` says that they are the values themselves, `is_gaussian` that all the
+    priors have a Gaussian form, and `is_plain` that both hold and the module computes no prior of its own.
     An embedding's padding row is no parameter, so with `hold_padding` it has no free numbers.
     """
 
@@ -53,27 +54,27 @@ class JointPrior:
         """
         if self.is_gaussian and self.is_identity:
             return free, 0.0
-        walk = _Walk(self, free)
+        lazy = _LazyValues(self, free)
         with unvalidated():
-            values = {name: walk[name] for name in free}
-            total = temperature * walk.log_jacobian
+            values = {name: lazy[name] for name in free}
+            total = temperature * lazy.log_jacobian
             for group in self.groups if density else []:
                 if not group.gaussian:
                     covered = {name.removeprefix(self._prefix): values[name] for name in group.names}
-                    total = total + walk.prior_of(group).log_prob(covered).sum()
+                    total = total + lazy.prior_of(group).log_prob(covered).sum()
         return {name: self._padded(name, value) for name, value in values.items()}, total
 
     def present(self) -> Tensors:
         """The free numbers of the module's present values. One outside its support, or on its edge, is drawn afresh."""
         values = {name: p.detach() for name, p in self.module.named_parameters() if name in self._group_of}
-        return self.inverse(values, mending=True)
+        return self.inverse(values, redraw_invalid=True)
 
-    def inverse(self, values: Tensors, mending: bool = False) -> Tensors:
-        walk = _Inversion(self, {name: self._unpadded(name, value) for name, value in values.items()}, mending)
+    def inverse(self, values: Tensors, redraw_invalid: bool = False) -> Tensors:
+        lazy = _Inversion(self, {name: self._unpadded(name, value) for name, value in values.items()}, redraw_invalid)
         with unvalidated():
             for name in values:
-                walk[name]
-        return {name: walk.free[name] for name in values}
+                lazy[name]  # Asking for a value finds its free numbers.
+        return {name: lazy.free[name] for name in values}
 
     def own_log_prior(self) -> Tensor | float:
         """The part that the module and its likelihood compute themselves, from their present tensors."""
@@ -93,13 +94,14 @@ class JointPrior:
         return torch.cat([value[:row], held, value[row:]])
 
 
-class _Walk(Mapping[str, Tensor]):
+class _LazyValues(Mapping[str, Tensor]):
     """The parameters as a prior's function sees them. Each is computed when asked for, so any order will do."""
 
     def __init__(self, joint: JointPrior, given: Tensors) -> None:
         self.joint, self.given = joint, given
         self.log_jacobian: Tensor | float = 0.0
-        self._values, self._open = dict(joint._frozen), []  # type: Tensors, list[str]
+        self._values = dict(joint._frozen)
+        self._begun: set[str] = set()  # A name that is asked for again before it has a value depends on itself.
         self._priors: dict[int, Prior] = {}
 
     def __getitem__(self, name: str) -> Tensor:
@@ -107,9 +109,9 @@ class _Walk(Mapping[str, Tensor]):
         if full not in self._values:
             if full not in self.given:
                 raise SettingError(f"A prior asks for {name!r}, which is no parameter. There are: {', '.join(self)}.")
-            if full in self._open:
+            if full in self._begun:
                 raise SettingError(f"The prior of {name} depends on {name} itself. Give it a prior of its own.")
-            self._open.append(full)
+            self._begun.add(full)
             bijection = self.prior_of(self.joint._group_of[full]).bijection()
             self._values[full] = self.value(full, bijection)
         return self._values[full]
@@ -134,10 +136,12 @@ class _Walk(Mapping[str, Tensor]):
         return value.to(free.dtype)
 
 
-class _Inversion(_Walk):
-    def __init__(self, joint: JointPrior, given: Tensors, mending: bool) -> None:
+class _Inversion(_LazyValues):
+    """Is given the module's values, and collects their free numbers."""
+
+    def __init__(self, joint: JointPrior, given: Tensors, redraw_invalid: bool) -> None:
         super().__init__(joint, given)
-        self.mending, self.free = mending, dict(given)
+        self.redraw_invalid, self.free = redraw_invalid, dict(given)
 
     def value(self, name: str, bijection: Transform | None) -> Tensor:
         value = self.given[name]
@@ -149,18 +153,19 @@ class _Inversion(_Walk):
         except (RuntimeError, ValueError, IndexError) as error:
             prior = self.prior_of(self.joint._group_of[name])
             raise SettingError(f"The prior {prior} does not fit {name}, of shape {list(value.shape)}.") from error
-        if self.mending:
-            free = _mended(free, value, bijection, seed=list(self.given).index(name))
+        if self.redraw_invalid:
+            free = _redrawn(free, value, bijection, seed=list(self.given).index(name))
             value = bijection(free).to(value)
         self.free[name] = free
         return value
 
 
-def _mended(free: Tensor, value: Tensor, bijection: Transform, seed: int) -> Tensor:
+def _redrawn(free: Tensor, value: Tensor, bijection: Transform, seed: int) -> Tensor:
     """With fresh numbers for each value, or vector, that lies outside the support or on its edge."""
     again, nudged = bijection(free).to(value), bijection(free + 0.1).to(value)
     if again.shape != value.shape:
         raise SettingError(f"A prior's values have shape {list(again.shape)}, and its parameter {list(value.shape)}.")
+    # Inside the support, a value survives the round trip. On its edge, a nudge no longer moves it.
     tiny = torch.finfo(value.dtype).tiny * 1e3
     fine = again.isclose(value, rtol=1e-4, atol=1e-6 * (bijection.codomain.event_dim > 0))
     moves = (nudged - again).abs() > tiny

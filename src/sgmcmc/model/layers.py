@@ -1,4 +1,4 @@
-"""What a module's layers say about it: which are sampled, which bring chance, and whether its weights have meaning."""
+"""What a module's layers say about it: which are sampled, which are random, and whether its weights have meaning."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -49,7 +49,7 @@ def frozen_norms(module: nn.Module, inside_frozen: bool = False) -> list[nn.Modu
 
 
 def random_layers(module: nn.Module) -> list[str]:
-    """The kinds of layer that make a datum's training loss depend on chance or on its batch."""
+    """The kinds of layer that make a datum's training loss random, or make it depend on its batch."""
     frozen = frozen_norms(module)
     kinds = set()
     for layer in module.modules():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from sgmcmc.errors import SettingError
-from sgmcmc.model.distributions import FactoringSoftly, elementwise, log_density, unvalidated
+from sgmcmc.model.distributions import CholeskyOrNan, elementwise, log_density, unvalidated
 from sgmcmc.model.priors import GaussianGamma
 
 
@@ -84,7 +84,7 @@ class FromFunction(Likelihood):
         self.function = function
 
     def distribution(self, output: Any) -> Distribution:
-        with FactoringSoftly():
+        with CholeskyOrNan():
             found = self.function(output)
         if not isinstance(found, Distribution):
             raise SettingError(f"A likelihood must return a torch distribution, not {type(found).__name__}.")

@@ -90,36 +90,42 @@ def _refuse_unused_priors(module: nn.Module) -> None:
             raise SettingError(f"{name} has a log_prior(). To use it, call it from the module's log_prior(). {cure}")
 
 
-def grouped(module: nn.Module, patterns: dict[str, Prior], values: Tensors) -> list[Group]:
-    """The first pattern that matches any of a tensor's names wins."""
+def _claims(module: nn.Module, patterns: dict[str, Prior]) -> list[tuple[Prior, set[str]]]:
+    """Each prior with the tensors that it could cover. A tied tensor goes by its first name, and matches by any."""
     first_names = {id(parameter): name for name, parameter in module.named_parameters()}
     named = [(name, first_names[id(p)]) for name, p in module.named_parameters(remove_duplicate=False)]
-    left, claims = dict.fromkeys(values), []  # type: dict[str, None], list[tuple[Prior, set[str]]]
+    claims: list[tuple[Prior, set[str]]] = []
     if isinstance(module, BayesianModule) and module.likelihood.log_prior() is not None:
         own = {first_names[id(parameter)] for parameter in module.likelihood.parameters()}
         named = [(name, first) for name, first in named if first not in own]
         claims.append((Flat(), own))
     for pattern, prior in patterns.items():
-        claims.append((prior, {first for name, first in named if matches(name, pattern)}))
-        if claims[-1][1] and pattern != "*" and claims[-1][1] <= set().union(*(names for _, names in claims[:-1])):
-            raise SettingError(
-                f"The prior's pattern {pattern!r} comes after others that take all its tensors: put it first."
-            )
-        if not claims[-1][1] and pattern != "*":
+        matched = {first for name, first in named if matches(name, pattern)}
+        if pattern != "*" and not matched:
             known = ", ".join(name.removeprefix("network.") for name, _ in named[:12])
             raise SettingError(
                 f"The prior's pattern {pattern!r} matches no parameter; they begin with {known}. "
                 "A named likelihood takes the prior of its own parameter itself, as in Normal(sigma=HalfCauchy(1))."
             )
-    groups = []
-    for prior, claimed in claims:
+        if pattern != "*" and matched <= set().union(*(names for _, names in claims)):
+            raise SettingError(
+                f"The prior's pattern {pattern!r} comes after others that take all its tensors: put it first."
+            )
+        claims.append((prior, matched))
+    return claims
+
+
+def grouped(module: nn.Module, patterns: dict[str, Prior], values: Tensors) -> list[Group]:
+    """The first pattern that matches any of a tensor's names wins."""
+    left, groups = list(values), []
+    for prior, claimed in _claims(module, patterns):
         if names := [name for name in left if name in claimed]:
-            left = {name: None for name in left if name not in claimed}
+            left = [name for name in left if name not in claimed]
             prior = _on_device(prior, values[names[0]].device)
-            covered = [name for name in first_names.values() if name in claimed]
+            covered = [name for name, _ in module.named_parameters() if name in claimed]
             groups.append(Group(prior, names, prior.gaussian_forms({name: values[name] for name in names}, covered)))
     if left:
-        missing = ", ".join(name.removeprefix("network.") for name in list(left)[:12])
+        missing = ", ".join(name.removeprefix("network.") for name in left[:12])
         raise SettingError(f"No pattern of the prior matches {missing}. Add one, or '*' for all the rest.")
     return groups
 

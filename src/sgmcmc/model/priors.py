@@ -86,10 +86,10 @@ class Gaussian(Prior):
 
     def as_gaussian(self, initial: "Tensor") -> "tuple[Tensor | float, float]":
         """A scale that is to be learned starts at 1."""
-        fan_in = math.prod(initial.shape[1:]) if self.std == "fan_in" else 1.0
-        return initial if isinstance(self.mean, str) else self.mean, self.std**-2 if isinstance(
-            self.std, float
-        ) else fan_in
+        mean = initial if isinstance(self.mean, str) else self.mean
+        if self.std == "fan_in":
+            return mean, math.prod(initial.shape[1:])
+        return mean, self.std**-2 if isinstance(self.std, float) else 1.0
 
     def gaussian_forms(self, initial: "Mapping[str, Tensor]", covered: Sequence[str] = ()) -> dict[str, Any] | None:
         if not isinstance(self.std, tuple):

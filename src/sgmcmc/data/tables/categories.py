@@ -20,9 +20,8 @@ def count_levels(column: Column, rows: np.ndarray, as_written: bool) -> Counter[
     """How many of `rows` have each text."""
     texts, codes = column.distinct
     counts: Counter[str] = Counter()
-    as_written = as_written or all(
-        re.fullmatch("([A-Z]{2})?", text) for text in texts
-    )  # NA is a place among EU and AS.
+    # Among codes such as EU and AS, NA is North America.
+    as_written = as_written or all(re.fullmatch("([A-Z]{2})?", text) for text in texts)
     for text, count in zip(texts, np.bincount(codes[rows], minlength=len(texts)).tolist(), strict=True):
         if count:
             counts[MISSING_LEVEL if not text or (not as_written and text.lower() in _NO_TEXT) else text] += count

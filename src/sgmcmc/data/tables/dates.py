@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from sgmcmc.data.tables.file import Column, matches
-from sgmcmc.data.tables.numbers import MISSING, PRESENT
+from sgmcmc.data.tables.numbers import CURE, MISSING, PRESENT
 
 LAST_YEAR = 2039  # That two digits can stand for.
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -65,10 +65,9 @@ def refuse_year_first(column: Column) -> None:
 
 def read_hours(column: Column) -> np.ndarray:
     """Floats, with NaN where a cell is missing."""
-    cure = "Correct it, or list the column in data.categorical or data.ignore"
-    column.refuse_first(f"{PRESENT} AND NOT {IS_TIME}", f"is not a time. {cure}")
+    column.refuse_first(f"{PRESENT} AND NOT {IS_TIME}", f"is not a time. {CURE}")
     if column.first("cell LIKE '%:%:%'"):  # 59:30 beside 1:02:10 is in minutes.
-        column.refuse_first(f"{PRESENT} AND cell NOT LIKE '%:%:%'", f"has two parts, and other times three. {cure}")
+        column.refuse_first(f"{PRESENT} AND cell NOT LIKE '%:%:%'", f"has two parts, and other times three. {CURE}")
     texts, codes = column.distinct
     parts = [found and found.groups("") for found in map(_HOURS.fullmatch, texts)]
     return 24 * np.array([int(p[0] or 0) + _part_of_day(*p[1:]) if p else math.nan for p in parts])[codes]
@@ -76,8 +75,7 @@ def read_hours(column: Column) -> np.ndarray:
 
 def read_dates(column: Column, day_first: bool | None, last_year: int) -> np.ndarray:
     """Floats, with NaN where a cell is missing."""
-    cure = "Correct it, or list the column in data.categorical or data.ignore"
-    column.refuse_first(f"{PRESENT} AND NOT {IS_DATE}", f"is not a date. {cure}")
+    column.refuse_first(f"{PRESENT} AND NOT {IS_DATE}", f"is not a date. {CURE}")
     texts, codes = column.distinct
     days = np.full(len(texts), math.nan)
     for place, text in enumerate(texts):
@@ -87,7 +85,7 @@ def read_dates(column: Column, day_first: bool | None, last_year: int) -> np.nda
             cure = "Write it like 2024-01-31, or say which: data.day_first=true or data.day_first=false"
             column.refuse_text(text, f"may have the day or the month first. {cure}")
         if (day := _day(found[1], bool(day_first), last_year)) is None:
-            column.refuse_text(text, f"is not a date like the column's others. {cure}")
+            column.refuse_text(text, f"is not a date like the column's others. {CURE}")
         days[place] = day + (_part_of_day(*found.groups("")[1:]) if found[2] else 0)
     return np.where(column.values(MISSING), math.nan, days[codes])
 

@@ -34,7 +34,9 @@ def notation_of(file: TableFile, schema: Schema) -> numbers.Notation:
     if "decimal" not in schema:  # The first release took every point for a decimal point.
         return numbers.Notation(points_are_decimal=True)
     alike = file.delimiter == schema["delimiter"] and numbers.decimal_mark(file) in (None, schema["decimal_shown"])
-    return numbers.Notation(schema["decimal"] if alike else None, last_year=schema.get("last_year", 2068))
+    return numbers.Notation(
+        schema["decimal"] if alike else None, last_year=schema.get("last_year", numbers.Notation.last_year)
+    )
 
 
 def read_floats(column: Column, form: dict[str, Any], notation: numbers.Notation) -> np.ndarray:
@@ -69,6 +71,14 @@ def design(values: Values, schema: Schema) -> np.ndarray:
             if feature in features
         ]
     ).astype(float, copy=False)
+
+
+def standardised(values: Values, schema: Schema) -> np.ndarray:
+    """[row, feature], as the model takes them."""
+    inputs = design(values, schema)
+    inputs -= schema["means"]
+    inputs /= schema["scales"]
+    return inputs
 
 
 def _encoded(values: np.ndarray, schema: Schema, name: str) -> Iterator[np.ndarray]:

@@ -9,6 +9,7 @@ from sgmcmc.data.tables.file import Column, TableFile, matches, quoted
 _NO_NUMBER = r"na n/a n.a. nan <na> nat \n null ? - -- – — . .. #n/a #na #div/0! #value! #num! #ref! #name? #null!"
 MISSING = f"lower(cell) IN ('', {', '.join(map(quoted, _NO_NUMBER.split()))})"
 PRESENT = f"NOT {MISSING}"
+CURE = "Correct it, or list the column in data.categorical or data.ignore"
 LARGEST = 1e60  # The variance of a ratio of two such numbers is still a float.
 
 _SIGN, _GAP = r"[+\-−]?", " '’\u00a0\u202f\u2009"
@@ -38,11 +39,11 @@ UNIT = rf"regexp_replace(regexp_replace({_SIGNED}, {quoted(_AMOUNT)}, '\2\4'), '
 
 @dataclass(frozen=True)
 class Notation:
-    """What settles whether 1.651 is one or a thousand and more, where its own column does not, and 1/1/50's century."""
+    """What a column may leave open: whether the point in 1.651 is decimal, and the century of 1/1/50."""
 
     decimal: str | None = None
     points_are_decimal: bool = False
-    last_year: int = 2068
+    last_year: int = 2068  # That two digits can stand for; by default as in `strptime`.
 
 
 def read_numbers(column: Column, notation: Notation, unit: str | None = None) -> np.ndarray:
@@ -55,8 +56,7 @@ def read_numbers(column: Column, notation: Notation, unit: str | None = None) ->
         odd = f"{PRESENT} AND NOT {matches(_PATTERNS[marks[0]], text)}"
         if marks == ["."]:
             odd += " AND NOT coalesce(isfinite(try_cast(cell AS DOUBLE)), false)"  # Earlier runs took 1_000.
-        cure = "Correct it, or list the column in data.categorical or data.ignore"
-        column.refuse_first(odd, f"is not a number like the column's others. {cure}")
+        column.refuse_first(odd, f"is not a number like the column's others. {CURE}")
     mark = marks[0] if len(marks) == 1 else _settled_mark(column, notation, text)
     dropped = {".": ",", ",": "."}[mark] + _GAP
     tidied = f"try_cast(translate({text}, {quoted(f'{mark}−{dropped}')}, '.-') AS DOUBLE)"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sgmcmc.data.tables.file import Column, matches, quoted
+from sgmcmc.data.tables.file import Column, TableFile, matches, quoted
 from sgmcmc.errors import DataError
 
 _WORDS = "totals?|totale|totaal|sum|summe|gesamt|insgesamt|somme|suma|razem|итого|всего|合計|合计|总计|합계"
@@ -32,23 +32,23 @@ def refuse_repeated_header(columns: list[Column]) -> None:
         column.refuse(column.file.places[np.argmax(same)], column.name, "repeats the header. Remove the row")
 
 
-def refuse_sums(texts: list[Column], numbers: list[np.ndarray], target: Column) -> None:
+def refuse_sums(texts: list[Column], numbers: list[np.ndarray], file: TableFile) -> None:
     """Labelled rows anywhere, or any row at an end, that sum up the other rows."""
     for column in texts:
         if column.first(_LABEL) and any(_adds_up(values, column.values(_LABEL)) for values in numbers):
             column.refuse_first(_LABEL, f"marks a totals row. {_CURE}")
-    places = target.file.places
+    places = file.places
     last = places == places[-1]
     filled = [values for values in numbers if not np.isnan(values[-1])]
     sums = sum(_adds_up(values, last) for values in filled)
     if sums >= 2 or (sums and len(filled) == 1 < len(numbers)):
-        raise DataError(f"{target.file.path}, row {places[-1]} below the header, is a totals row: remove it.")
+        raise DataError(f"{file.path}, row {places[-1]} below the header, is a totals row: remove it.")
     if len(places) >= 2 * _FOOT and numbers:
         ends = np.r_[0, -_FOOT:0]
         found = sum(_summarises(values, ends) for values in numbers)
         present = sum(~np.isnan(values[ends]) for values in numbers)
         for row in places[ends][(found >= 2) & (2 * found > present)]:
-            raise DataError(f"{target.file.path}, row {row} below the header, holds totals or means: remove it.")
+            raise DataError(f"{file.path}, row {row} below the header, holds totals or means: remove it.")
 
 
 def _summarises(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
