@@ -6,19 +6,17 @@ Each time runs from the first step to the first draw whose running average is th
 burn-in and compiling, and leaves out start-up and scoring.
 """
 
-import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
+from shared import run_train
 
 from sgmcmc import Posterior
 from sgmcmc.cli import config
 from sgmcmc.cli.building import rebuild
 
-TRAIN = [sys.executable, str(Path(__file__).parents[1] / "train.py"), "model=pmf"]
 GOAL = 0.845
 RUNS = {
     "auto": ["data.batch_size=40000", "trainer.max_steps=8000"],
@@ -46,8 +44,8 @@ def main():
     times = {}
     for name, overrides in RUNS.items():
         with tempfile.TemporaryDirectory() as run:
-            subprocess.run([*TRAIN, *overrides, f"hydra.run.dir={run}"], check=True, stdout=subprocess.DEVNULL)
-            summary, (steps, errors) = json.loads(Path(run, "summary.json").read_text()), running_errors(Path(run))
+            summary, _ = run_train(run, "model=pmf", *overrides)
+            steps, errors = running_errors(Path(run))
         seconds, reached = summary["seconds"], steps[errors <= GOAL]
         print(f"{name}: {errors[-1]:.4f} after {steps[-1]:,} steps, {seconds['sampling']:.0f} s of them and ", end="")
         print(f"{seconds['total']:.0f} s with scoring", flush=True)

@@ -17,11 +17,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from shared import TRAIN
 
 from sgmcmc import Posterior
 from sgmcmc.cli.train import train
 
-TRAIN = [sys.executable, str(Path(__file__).resolve().parents[1] / "train.py")]
 JOB = ["sampler=sghmc", "sampler.chains=1", "trainer.max_steps=400", "data.batch_size=10", "sampler.verbose=false"]
 SLOW = "+trainer.callbacks=[{_target_:slow.UntilRequeued}]"
 DDP = ["trainer=ddp", "trainer.accelerator=cpu"]

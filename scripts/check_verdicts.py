@@ -1,10 +1,10 @@
 """How often the verdict passes wrong runs and flags right ones, on a zoo of models whose posterior is known.
 
-python scripts/check_verdicts.py MODELS_JSON [--half fixing|held-out] [--untuned] [--log runs.jsonl]
+python scripts/check_verdicts.py MODELS.json [--half fixing|held-out] [--log runs.jsonl]
 
-MODELS_JSON has posteriordb's data and reference means and sds for eight_schools, arK, epilepsy and radon. Each model is
+MODELS.json has posteriordb's data and reference means and sds for eight_schools, arK, epilepsy and radon. Each model is
 run with every kernel, under every schedule, with steps from far too small to far too large, on resident data and, as
-three pooled runs, in Lightning's loop. With --untuned it gets only `sgmcmc.sample` with no settings.
+three pooled runs, in Lightning's loop.
 """
 
 import argparse
@@ -15,11 +15,12 @@ import time
 import warnings
 from pathlib import Path
 
-import numpy as np
-import pytorch_lightning as pl
 import torch
+from references.agreement import Moments
+from references.fixtures import StepByStep
+from references.models import problems
+from shared import quiet_trainer
 from torch.utils.data import DataLoader, TensorDataset
-from verdict_zoo.models import problems
 
 import sgmcmc
 from sgmcmc import BAOAB, HMC, SGHMC, SGLD, SGNHT, Constant, Cyclical, Metropolis, NaiveSGHMC, Polynomial, Posterior
@@ -28,20 +29,11 @@ from sgmcmc.compat import quiet_lightning
 SCHEDULES = [Constant(), Constant(), Polynomial(), Cyclical(4), Cyclical(40), Cyclical(10, noise_throughout=True)]
 
 
-class StepByStep(pl.Callback):
-    """Sends a run through Lightning's own loop."""
-
-    def on_train_batch_end(self, *arguments):
-        pass
-
-
 def settings(problem, name):
     """Steps are multiples of the smallest posterior variance, and a tenth of it is about right."""
     choose, rows = random.Random(name).choice, 1 if problem.y is None else len(problem.y)
-    unit, batches = (
-        rows * min(float(min(problem.sds)) ** 2, 1.0),
-        [None] if rows == 1 else [rows, rows // 4, max(2, rows // 16)],
-    )
+    unit = rows * min(float(min(problem.sds)) ** 2, 1.0)
+    batches = [None] if rows == 1 else [rows, rows // 4, max(2, rows // 16)]
     for batch_size in dict.fromkeys(batches):
         yield {"batch_size": batch_size, "steps": 1500}
     yield {"steps": 60}
@@ -71,18 +63,16 @@ def settings(problem, name):
 def run(problem, folder, seed, loop=False, **options):
     torch.manual_seed(seed)
     if not loop:
-        chains = {"chains": 16} if options else {}
-        return sgmcmc.sample(problem.make(), problem.x, problem.y, directory=folder, verbose=False, **chains, **options)
-    steps, loader = (
-        options.pop("steps"),
-        DataLoader(TensorDataset(problem.x, problem.y), options.pop("batch_size"), True),
-    )
+        return sgmcmc.sample(
+            problem.make(), problem.x, problem.y, directory=folder, verbose=False, chains=16, **options
+        )
+    steps = options.pop("steps")
+    loader = DataLoader(TensorDataset(problem.x, problem.y), options.pop("batch_size"), shuffle=True)
     for chain in range(3):
         model, sampler = problem.make(), sgmcmc.Sampler(directory=f"{folder}/{chain}", verbose=False, **options)
         for parameter in model.parameters():
             parameter.data += 0.1 * torch.rand_like(parameter)
-        off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-        pl.Trainer(max_steps=steps, callbacks=[sampler, StepByStep()], accelerator="cpu", **off).fit(model, loader)
+        quiet_trainer(steps, sampler, StepByStep()).fit(model, loader)
     return Posterior.load(folder)
 
 
@@ -93,14 +83,13 @@ def outcome(problem, seed, options):
             posterior = run(problem, folder, seed, **options)
         except sgmcmc.DivergenceError:
             return {"verdict": "diverged"}
-        sd, mean = (x.numpy() for x in torch.std_mean(problem.read(posterior).flatten(0, 1).double(), 0))
+        agreement = Moments.of_draws(problem.read(posterior)).against((problem.means, problem.sds))
         summary = posterior.summary
-    ratios, diagnostics = sd / np.array(problem.sds), summary["diagnostics"]
     return {
         "verdict": summary["verdict"],
-        "mean": float(np.abs((mean - np.array(problem.means)) / np.array(problem.sds)).max()),
-        "sd": float(ratios[np.abs(np.log(ratios + 1e-30)).argmax()]),
-        "ess": diagnostics.get("ess") or 0,
+        "mean": agreement.mean_error,
+        "sd": agreement.sd_ratio,
+        "ess": summary["diagnostics"].get("ess") or 0,
         "seconds": time.process_time() - started,
         "why": (summary["warnings"] + summary["advice"])[:1],
     }
@@ -120,7 +109,6 @@ def main():
     parser.add_argument("posteriordb", type=Path)
     parser.add_argument("--half", choices=["fixing", "held-out"])
     parser.add_argument("--models", nargs="*")
-    parser.add_argument("--untuned", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=argparse.FileType("w"), default="-", help="gets a line for each run")
     options = parser.parse_args()
@@ -128,10 +116,7 @@ def main():
     for title, half in zip(["fixing", "held-out"], problems(options.posteriordb), strict=True):
         results = []
         for name, problem in half.items() if options.half in (None, title) else []:
-            chosen = (
-                [] if name not in (options.models or half) else [{}] if options.untuned else settings(problem, name)
-            )
-            for index, setting in enumerate(chosen):
+            for index, setting in enumerate(settings(problem, name) if name in (options.models or half) else []):
                 with quiet_lightning():
                     results.append(outcome(problem, 1000 * options.seed + index, setting))
                 line = {"model": name, **results[-1], "settings": str(setting)}

@@ -15,10 +15,10 @@ import warnings
 from pathlib import Path
 
 import torch
+from shared import TRAIN, run_train
 
 from sgmcmc import Posterior
 
-TRAIN = [sys.executable, str(Path(__file__).parents[1] / "train.py")]
 JOB = [
     "sampler=csghmc",
     "model.prior=gaussian_gamma",
@@ -60,16 +60,16 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    chance = random.Random(options.seed)
+    moments = random.Random(options.seed)
     steps = 500 * options.kills + 2000
     job = [*JOB, f"trainer.max_steps={steps}", "sampler.checkpoint_seconds=0.1"]
     with tempfile.TemporaryDirectory() as folder:
         unbroken, broken = Path(folder, "unbroken"), Path(folder, "broken")
-        subprocess.run([*TRAIN, *job, f"hydra.run.dir={unbroken}"], check=True, stdout=subprocess.DEVNULL)
+        run_train(unbroken, *job)
         resume = [*TRAIN, f"resume={broken}"]
-        for kill, step in enumerate(sorted(chance.sample(range(steps - 1500), options.kills))):
+        for kill, step in enumerate(sorted(moments.sample(range(steps - 1500), options.kills))):
             command = resume if kill else [*TRAIN, *job, f"hydra.run.dir={broken}"]
-            kill_once(command, broken, [signal.SIGKILL, signal.SIGTERM][kill % 2], step, chance.uniform(0, 0.1))
+            kill_once(command, broken, [signal.SIGKILL, signal.SIGTERM][kill % 2], step, moments.uniform(0, 0.1))
         subprocess.run(resume, check=True, stdout=subprocess.DEVNULL)
         first, second = Posterior.load(unbroken), Posterior.load(broken)
         names = first.names + first.quantities

@@ -155,7 +155,8 @@ def test_a_stored_run_of_every_format_opens_and_goes_on(stored):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's units of memory")
 @pytest.mark.processes
 def test_peak_memory_does_not_grow_with_the_samples():
-    command = [sys.executable, ROOT / "scripts/peak_memory.py", "--width=1000", "--samples", "4", "60"]
+    script = ROOT / "scripts/benchmark_features.py"
+    command = [sys.executable, script, "--peak-memory", "--width=1000", "--samples", "4", "60"]
     lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
     few, many = (int(line.split()[-4]) for line in lines)
     assert many - few < 60  # MiB. The extra samples are 215.

@@ -84,7 +84,7 @@ def on_several_devices(trainer: Any) -> bool:
 
 
 def _steps_through_lightning(trainer: Any) -> bool:
-    """Lightning's own loop runs one chain, so a model's usual number of chains gives way to these options."""
+    """These options need Lightning's own loop, where a model's usual number of chains gives way to one."""
     batching = ("accumulate_grad_batches", "limit_train_batches", "limit_val_batches")
     mixed = "mixed" in str(trainer.get("precision")) or str(trainer.get("precision")) in ("16", "bf16")
     return on_several_devices(trainer) or mixed or any(trainer.get(name) not in (None, 0, 1) for name in batching)

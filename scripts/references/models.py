@@ -1,16 +1,22 @@
 """Small models whose posterior is known: from posteriordb's reference draws, a closed form or quadrature."""
 
 import json
+import tempfile
+import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.distributions as D
+from references.agreement import Moments, report
+from references.fixtures import Named
 from scipy import special
 from torch import nn
 
-from sgmcmc import BayesianModule, Categorical, Density, Flat, Gaussian, Normal, Poisson, StudentT
+from sgmcmc import BayesianModule, Categorical, Density, Flat, Gaussian, Normal, Poisson, StudentT, sample
+from sgmcmc.compat import quiet_lightning
 
 
 @dataclass
@@ -23,19 +29,6 @@ class Problem:
     read: Callable
     means: np.ndarray
     sds: np.ndarray
-
-
-class Named(nn.Module):
-    """Parameters by name, and a function of them and the inputs."""
-
-    def __init__(self, function, **start):
-        super().__init__()
-        self.function = function
-        for name, value in start.items():
-            setattr(self, name, nn.Parameter(torch.as_tensor(value).float()))
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def joined(*names):
@@ -146,9 +139,8 @@ def unit_interval(theta):
     return torch.where((theta > 0) & (theta < 1), -2 * theta, -torch.inf)
 
 
-def reference(entry, order=None):
-    rows = [entry["posterior"][name] for name in order or entry["posterior"]]
-    return [row["mean"] for row in rows], [row["sd"] for row in rows]
+def reference(entry):
+    return Moments.of_entries(entry["posterior"].values())
 
 
 def eight_schools(entry, centred):
@@ -224,3 +216,16 @@ def problems(posteriordb):
         "banana": density(banana, [0.0, 0.0], (-6, 6), (-6, 22)),
     }
     return fixing, held_out
+
+
+def check(path, names, seed):
+    """`sgmcmc.sample` with no settings."""
+    warnings.simplefilter("ignore")
+    fixing, held_out = problems(path)
+    known = fixing | held_out
+    for name in names or known:
+        problem, started = known[name], time.process_time()
+        torch.manual_seed(1000 * seed)
+        with tempfile.TemporaryDirectory() as run, quiet_lightning():
+            posterior = sample(problem.make(), problem.x, problem.y, directory=run, verbose=False)
+            report(name, posterior, problem.read, (problem.means, problem.sds), time.process_time() - started)

@@ -1,17 +1,15 @@
-"""Plain LightningModules under Sampler() with no setting but the prior, against reference posteriors.
-
-python scripts/check_own_modules.py MODELS.json [SEED]      # posteriordb's data and reference summaries
-"""
+"""Plain LightningModules under Sampler(), with no setting but the prior."""
 
 import json
-import sys
 import tempfile
 import time
-from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
 import torch.distributions as D
+from references.agreement import report
+from references.models import by_quadrature, joined, reference
+from shared import quiet_trainer
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -40,26 +38,22 @@ class Module(pl.LightningModule):
 
 def sampled(module, tensors, folder, kernel=None, steps=STEPS, **options):
     sampler = Sampler(kernel, directory=tempfile.mkdtemp(dir=folder), verbose=False, **options)
-    off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = pl.Trainer(max_steps=steps, accelerator="cpu", callbacks=[sampler], **off)
-    trainer.fit(module, DataLoader(TensorDataset(*tensors), BATCH, shuffle=True))
+    quiet_trainer(steps, sampler).fit(module, DataLoader(TensorDataset(*tensors), BATCH, shuffle=True))
     return sampler.posterior
 
 
 def one_parameter(models, folder):
-    y, grid = (torch.arange(200) < 40).float(), torch.linspace(-4, 1, 2001).double()
-    density = (40 * grid - 200 * F.softplus(grid) - grid**2 / 2).softmax(0)
-    mean = density @ grid
+    y = (torch.arange(200) < 40).float()
+    truth = by_quadrature(lambda theta: 40 * theta - 200 * F.softplus(theta) - theta**2 / 2, (-4, 1))
     module = Module(lambda m, y: F.binary_cross_entropy_with_logits(m.theta.expand_as(y), y), theta=0.0)
-    posterior = sampled(module, [y], folder)
-    return posterior, ["theta"], {"theta": {"mean": mean.item(), "sd": (density @ (grid - mean) ** 2).sqrt().item()}}
+    return sampled(module, [y], folder), joined("theta"), truth
 
 
 def epilepsy(models, folder):
     data = models["epilepsy"]["data"]
     module = Module(lambda m, x, y: F.poisson_nll_loss(m.linear(x)[:, 0], y), linear=nn.Linear(4, 1))
     posterior = sampled(module, [torch.tensor(data["X"]), torch.tensor(data["y"]).float()], folder, prior=Gaussian(2.5))
-    return posterior, ["linear.bias", "linear.weight"], models["epilepsy"]["posterior"]
+    return posterior, joined("linear.bias", "linear.weight"), reference(models["epilepsy"])
 
 
 def ark(models, folder):
@@ -69,7 +63,7 @@ def ark(models, folder):
     )
     prior = {"sigma": D.HalfCauchy(2.5), "*": Gaussian(10.0)}
     posterior = sampled(module, [windows[:, :5].flip(1), windows[:, 5]], folder, prior=prior)
-    return posterior, ["lags.bias", "lags.weight", "sigma"], models["arK"]["posterior"]
+    return posterior, joined("lags.bias", "lags.weight", "sigma"), reference(models["arK"])
 
 
 def radon(models, folder):
@@ -80,7 +74,7 @@ def radon(models, folder):
     module = Module(loss, a=torch.zeros(85), mu=0.0, beta=0.0, sigma_a=1.0, sigma_y=1.0)
     prior = {"a": lambda p: D.Normal(p["mu"], p["sigma_a"]), "sigma_*": D.HalfNormal(1.0), "*": Gaussian(10.0)}
     posterior = sampled(module, data, folder, prior=prior)
-    return posterior, ["a", "mu", "beta", "sigma_a", "sigma_y"], models["radon"]["posterior"]
+    return posterior, joined("a", "mu", "beta", "sigma_a", "sigma_y"), reference(models["radon"])
 
 
 def convolution(folder):
@@ -101,24 +95,14 @@ def convolution(folder):
         )
 
 
-def main():
-    models = json.loads(Path(sys.argv[1]).read_text())
-    pl.seed_everything(int(sys.argv[2]) if sys.argv[2:] else 0, verbose=False)
+def check(path, names, seed):
+    models = json.loads(path.read_text())
+    cases = {"one_parameter": one_parameter, "epilepsy": epilepsy, "arK": ark, "radon": radon}
+    pl.seed_everything(seed, verbose=False)
     with tempfile.TemporaryDirectory() as folder, quiet_lightning():
-        for case in (one_parameter, epilepsy, ark, radon):
+        for name in names or [*cases, "convolution"]:
             started = time.process_time()
-            posterior, names, reference = case(models, folder)
-            draws = torch.cat([posterior.draws(name).flatten(0, 1).unsqueeze(-1).flatten(1) for name in names], 1)
-            mean, sd = (torch.tensor([entry[key] for entry in reference.values()]) for key in ("mean", "sd"))
-            print(
-                f"{case.__name__}: means within {((draws.mean(0) - mean) / sd).abs().max():.3f} sd,",
-                f"sds within {(draws.std(0) / sd - 1).abs().max():.1%},",
-                f"{posterior.summary['diagnostics']['ess']:,.0f} effective draws,",
-                f"{time.process_time() - started:.0f} s of CPU; {posterior.verdict}",
-                flush=True,
-            )
-        convolution(folder)
-
-
-if __name__ == "__main__":
-    main()
+            if name == "convolution":
+                convolution(folder)
+            else:
+                report(name, *cases[name](models, folder), time.process_time() - started)

@@ -1,30 +1,22 @@
-"""Predicting against the bare forward passes, and its peak memory at ten times the rows and samples. Linux only.
-
-python scripts/benchmark_predict.py [--memory] [PART OF A CASE'S NAME ...]
+"""Predicting against the bare forward passes, and its memory.
 
 The bare passes load each sample from memory with `load_state_dict`, and call the network on batches that are collated
 already. `predict` gets the same batches, and also reads the samples from disk and averages their predictions.
 """
 
-import argparse
-import multiprocessing
-import re
 import statistics
-import tempfile
 import time
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+from features.measuring import forget_peak, in_a_fork, peak_mib, scratch_folder
+from shared import quiet_trainer
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
-from sgmcmc import SGHMC, BayesianModule, Categorical, Normal, Posterior, Sampler
-from sgmcmc.compat import quiet_lightning
+from sgmcmc import SGHMC, BayesianModule, Categorical, Gaussian, Normal, Posterior, Sampler
 
 ROUNDS = 5
 
@@ -129,10 +121,7 @@ def sampled(case, samples, directory):
     torch.manual_seed(0)
     options = {"samples": samples, "burn_in": 0, "num_data": 10**6, "directory": directory, "verbose": False}
     module, sampler = make(), Sampler(SGHMC(1e-4), **options)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
-    with quiet_lightning():
-        trainer = pl.Trainer(max_steps=samples, callbacks=[sampler], enable_model_summary=False, **quiet)
-        trainer.fit(module, DataLoader([batch() for _ in range(4)], None))
+    quiet_trainer(samples, sampler).fit(module, DataLoader([batch() for _ in range(4)], None))
     return module
 
 
@@ -142,7 +131,8 @@ def seconds(function):
     return time.process_time() - start
 
 
-def against_bare_passes(case, directory):
+def timed(case, directory="run"):
+    """The median seconds of `predict` and of the bare passes, and their median ratio."""
     _, batch, count, samples = CASES[case]
     module, batches = sampled(case, samples, directory), [batch() for _ in range(count)]
     posterior, inputs = Posterior.load(directory), [each["x" if isinstance(each, dict) else 0] for each in batches]
@@ -160,48 +150,56 @@ def against_bare_passes(case, directory):
         posterior.predict(module, iter(batches), progress=False)
 
     rounds = [(seconds(ours), seconds(bare)) for _ in range(ROUNDS)]
-    times = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    print(f"{case:32}{times[0]:10.2f}{times[1]:10.2f}{statistics.median(a / b for a, b in rounds):9.2f}×", flush=True)
+    return [statistics.median(column) for column in [*zip(*rounds, strict=True), [a / b for a, b in rounds]]]
 
 
-def megabytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+def against_bare_passes(cases):
+    print(f"{'CPU seconds':32}{'predict':>10}{'bare':>10}{'ratio':>10}")
+    for case in cases:
+        with scratch_folder():
+            ours, bare, ratio = timed(case)
+        print(f"{case:32}{ours:10.2f}{bare:10.2f}{ratio:9.2f}×", flush=True)
+
+
+def store(case, samples, directory):
+    """`sampled`, for a fork, which cannot hand the module back."""
+    sampled(case, samples, directory)
 
 
 def growth(case, directory, count):
     """Of the memory while `score` reads a stream, so that neither the data nor the result count."""
     make, batch, *_ = CASES[case]
-    module, posterior, before = make(), Posterior.load(directory), megabytes("VmRSS")
+    module, posterior = make(), Posterior.load(directory)
+    forget_peak()
+    before = peak_mib()
     posterior.score(module, (batch() for _ in range(count)), progress=False)
-    return megabytes("VmHWM") - before
+    return peak_mib() - before
 
 
-def peak_memory(case, directory):
-    *_, count, samples = CASES[case]
-    found = []
-    for size in (1, 10):
-        sampled(case, samples * size, f"{directory}/{size}")
-    for size, batches in [(1, count), (1, 10 * count), (10, count)]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            found.append(pool.submit(growth, case, f"{directory}/{size}", batches).result())
-    print(f"{case:32}" + "".join(f"{value:14.0f}" for value in found), flush=True)
+def memory_of_scoring(cases):
+    print(f"{'peak MiB':32}{'as timed':>14}{'10× rows':>14}{'10× samples':>14}")
+    for case in cases:
+        *_, count, samples = CASES[case]
+        with scratch_folder():
+            in_a_fork(store, case, samples, "few")
+            in_a_fork(store, case, 10 * samples, "many")
+            found = [in_a_fork(growth, case, *job) for job in [("few", count), ("few", 10 * count), ("many", count)]]
+        print(f"{case:32}" + "".join(f"{value:14.0f}" for value in found), flush=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--memory", action="store_true")
-    parser.add_argument("parts", nargs="*", default=[""])
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    if options.memory:
-        print(f"{'peak MB':32}{'as timed':>14}{'10× rows':>14}{'10× samples':>14}")
-    else:
-        print(f"{'CPU seconds':32}{'predict':>10}{'bare':>10}{'ratio':>10}")
-    for case in CASES:
-        if any(part in case for part in options.parts):
-            with tempfile.TemporaryDirectory() as directory:
-                (peak_memory if options.memory else against_bare_passes)(case, directory)
+def peaks(samples, steps, width):
+    """The number of parameters, the peak while sampling, and that after predicting too."""
+    module, x = BayesianModule(mlp(width, width), Categorical(), Gaussian(0.1)), torch.randn(64, width)
+    loader = DataLoader(TensorDataset(x, torch.randint(10, [64])), batch_size=8)
+    sampler = Sampler(SGHMC(1e-5), samples=samples, burn_in=0, directory="run", verbose=False)
+    quiet_trainer(steps, sampler).fit(module, loader, loader)
+    sampling = peak_mib()
+    Posterior.load("run").outputs(module, x, progress=False)
+    return sum(parameter.numel() for parameter in module.parameters()), sampling, peak_mib()
 
 
-if __name__ == "__main__":
-    main()
+def memory_of_a_large_model(counts, width):
+    for samples in counts:
+        with scratch_folder():
+            size, sampling, in_all = in_a_fork(peaks, samples, max(counts), width)
+        print(f"{size:,} parameters, {samples} samples: {sampling:.0f} MiB sampling, {in_all:.0f} MiB with prediction")
