@@ -17,7 +17,10 @@ INTEGER_PADDING = -100  # What torch's losses ignore.
 
 
 def mapped(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor, _inside: bool = False) -> Any:
-    """New containers of the same types, with `function` applied to each value of that kind."""
+    """New containers of the same types, with `function` applied to each value of that kind.
+
+    An object's attributes are searched, but not those of the objects `_inside` it.
+    """
     if isinstance(tree, kind):
         return function(tree)
     if isinstance(tree, PackedSequence):  # Its sizes stay as they are, on the CPU.
@@ -30,17 +33,27 @@ def mapped(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor, _insid
         for key, value in tree.items():
             new[key] = mapped(function, value, kind, _inside)
         return new
-    if _inside or callable(tree) or isinstance(tree, Enum | Tensor) or not hasattr(tree, "__dict__"):
+    if _inside or not _has_fields(tree):
         return tree
     new = copy.copy(tree)
     vars(new).update(mapped(function, vars(new), kind, True))
     return new
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    mapped(lambda tensor: found.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
-    return found
+def tensors_in(tree: Any, _inside: bool = False) -> list[Tensor]:
+    """In the order in which `mapped` meets them."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, PackedSequence):
+        tree = [tree.data, *tree[2:]]
+    elif not isinstance(tree, list | tuple | Mapping):
+        return tensors_in(vars(tree), True) if not _inside and _has_fields(tree) else []
+    items = tree.values() if isinstance(tree, Mapping) else tree
+    return [tensor for item in items for tensor in tensors_in(item, _inside)]
+
+
+def _has_fields(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Enum | Tensor))
 
 
 def arrays_in(tree: Any) -> list[Tensor]:
@@ -79,7 +92,7 @@ def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def needed_arguments(module: nn.Module) -> int:
-    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in _parameters(module).values())
+    return len(_needed(_parameters(module)))
 
 
 def arguments_for(module: nn.Module, inputs: Any) -> tuple[tuple, dict[str, Any]]:
@@ -88,11 +101,11 @@ def arguments_for(module: nn.Module, inputs: Any) -> tuple[tuple, dict[str, Any]
         return tuple(inputs), {}
     if isinstance(inputs, Mapping):
         parameters = _parameters(module)
-        needed = {name for name, p in parameters.items() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD}
+        needed = _needed(parameters)
         takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
         named = {key: value for key, value in inputs.items() if takes_any or key in parameters}
-        whole = len(needed) == 1 and not needed <= named.keys() >= inputs.keys() - set(TARGET_KEYS)
-        if named and not whole:
+        fits = needed <= named.keys() and inputs.keys() - set(TARGET_KEYS) <= named.keys()
+        if named and (fits or len(needed) != 1):  # Otherwise its one argument is the dict itself.
             return (), named
     return (inputs,), {}
 
@@ -106,3 +119,7 @@ def called(module: nn.Module, inputs: Any) -> Any:
 
 def _parameters(module: nn.Module) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(getattr(module, "_orig_mod", module).forward).parameters
+
+
+def _needed(parameters: Mapping[str, inspect.Parameter]) -> set[str]:
+    return {name for name, p in parameters.items() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD}

@@ -6,8 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial, update_wrapper
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ Tensors = dict[str, Tensor]
 
 # Up to this many numbers a sample, Python's overhead outweighs the arithmetic and batching pays.
 BATCHED_SIZE = 20_000
-PIECE = 2**19  # Input numbers; a GPU takes eight times as many.
+PIECE = 2**19  # The most input numbers in one forward pass; a GPU takes eight times as many.
 MODULE_LOCK = threading.RLock()  # Threads take turns, since samples stand in for a module's weights.
 
 
@@ -59,6 +58,12 @@ def over_samples(module: nn.Module, samples: Tensors, shared: Tensors, function:
             pass  # Not every module can be batched; a real fault shows again below.
     results = [call({name: tensor[index] for name, tensor in samples.items()}) for index in range(count)]
     return tree_map(lambda *parts: torch.stack(parts), *results)
+
+
+def in_groups(samples: Tensors, most: int) -> Iterator[Tensors]:
+    """At most so many samples at a time."""
+    for parts in zip(*(tensor.split(most) for tensor in samples.values()), strict=True):
+        yield dict(zip(samples, parts, strict=True))
 
 
 @contextmanager
@@ -99,6 +104,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 @contextmanager
 def patched(owner: object, **attributes: Any) -> Iterator[None]:
+    """The object has these attributes for the while."""
     state = vars(owner)
     before = {name: state[name] for name in attributes if name in state}
     state.update(attributes)
@@ -110,23 +116,9 @@ def patched(owner: object, **attributes: Any) -> Iterator[None]:
         state.update(before)
 
 
-@contextmanager
-def tapped(layers: Iterable[nn.Module], tap: Callable[[nn.Module, Any], Any]) -> Iterator[None]:
-    """`tap(layer, output)` replaces the output of each call. A hook would miss `self.forward(x)`."""
-
-    def through(layer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        return tap(layer, forward(*arguments, **keywords))
-
-    with ExitStack() as stack:
-        for layer in layers:
-            forward = update_wrapper(partial(through, layer, layer.forward), layer.forward)
-            stack.enter_context(patched(layer, forward=forward))
-        yield
-
-
 @torch.inference_mode(False)
 def working_copy(module: Any, share_weights: bool = True) -> Any:
-    """A copy whose buffers, metrics and lists are its own. Its parameters are the module's, whatever stands in."""
+    """A copy whose buffers, metrics and lists are its own. With `share_weights`, it has the module's parameters."""
     values = [value for layer in module.modules() for name, value in vars(layer).items() if name != "_modules"]
     kept = [value for value in values if isinstance(value, torch.utils.data.Dataset)]
     kept += [*module.parameters(), *(layer._parameters for layer in module.modules())] * share_weights
@@ -176,19 +168,26 @@ def like_own(module: nn.Module, tensors: Tensors) -> Tensors:
     return {name: tensor.to(own[name]) for name, tensor in tensors.items() if name in own}
 
 
+def leaves_of(result: Any) -> Iterator[Tensor]:
+    """The tensors that a backward pass from this result would give a gradient."""
+    nodes, seen = [getattr(result, "grad_fn", None)], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [child for child, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
 def refuse_stray_parameters(result: Any, known: Iterable[Tensor], module: nn.Module, what: str, cure: str) -> None:
     """A result may depend on no trainable tensor but the known ones: any other would keep its first value."""
     allowed, names = set(map(id, known)), {id(parameter): name for name, parameter in module.named_parameters()}
-    nodes, seen = [getattr(result, "grad_fn", None)], set()
-    while nodes:
-        if (node := nodes.pop()) is None or node in seen:
+    for leaf in leaves_of(result):
+        if id(leaf) in allowed:
             continue
-        seen.add(node)
-        nodes += [child for child, _ in node.next_functions]
-        leaf = getattr(node, "variable", None)
-        if leaf is not None and id(leaf) not in allowed and (id(leaf) in names or isinstance(leaf, nn.Parameter)):
-            if id(leaf) in names:
-                raise SettingError(f"The {what} holds on to {names[id(leaf)]}, and would miss its changes: {cure}.")
+        if id(leaf) in names:
+            raise SettingError(f"The {what} holds on to {names[id(leaf)]}, and would miss its changes: {cure}.")
+        if isinstance(leaf, nn.Parameter):
             raise SettingError(
                 f"The {what} uses a parameter of shape {list(leaf.shape)} that is no part of the module, so it would "
                 "not be sampled. Make it an attribute of the network."

@@ -42,6 +42,7 @@ from sgmcmc import (
     Gaussian,
     Metropolis,
     NaiveSGHMC,
+    Normal,
     Posterior,
     Sampler,
 )
@@ -199,6 +200,17 @@ def test_a_hook_that_edits_the_batch_does_so_for_every_chain(kernel):
     assert not problem.matches(posterior)
     problem.mean = -problem.mean
     assert problem.matches(posterior), problem.found
+
+
+def test_a_bayesian_modules_hook_edits_the_batch_for_every_chain_too():
+    class Negating(BayesianModule):
+        def on_train_batch_start(self, batch, index):
+            batch[1].neg_()
+
+    problem = Conjugate(outputs=3)
+    module = Negating(problem.network(), Normal(problem.sigma), problem.prior)
+    first, second = fit(module, problem.loader(100), SGD(0.05, 0.5), steps=30, chains=2).draws("weight")[:, -1]
+    torch.testing.assert_close((first, second), (-problem.mean, -problem.mean), rtol=0, atol=1e-3)
 
 
 def test_auto_takes_all_the_rows_of_a_small_model_and_runs_until_it_has_enough():

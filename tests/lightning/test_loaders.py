@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from helpers import ROOT, assert_same_draws, fit
+from helpers import ROOT, assert_same_draws, bayesian_classifier, class_data, fit
+from lightning_fabric.utilities.distributed import DistributedSamplerWrapper
 from torch import nn
 from torch.utils import data
 
-from sgmcmc import SGLD, Posterior
+from sgmcmc import HMC, SGLD, Posterior
 from sgmcmc.errors import SettingError
+from sgmcmc.lightning.data.coverage import coverage_of
 
 SORTED = (torch.arange(200) < 40).float()
 MIXED = SORTED[torch.randperm(200, generator=torch.Generator().manual_seed(0))]
@@ -125,3 +127,58 @@ def test_ddps_repeated_rows_have_no_weight(monkeypatch):
     for size in (3, 2):
         alone = run(data.DataLoader(FIVE, 2 * size), f"alone{size}", steps=6)
         assert_same_draws(Posterior.load(f"ddp{size}"), alone, rtol=1e-5, atol=1e-6)
+
+
+class SizedStream(data.IterableDataset):
+    def __iter__(self):
+        return iter(MIXED.view(50, 4))
+
+    def __len__(self):
+        return 50
+
+
+LAYOUTS = {"time first": lambda rows: torch.stack(rows, 1), "no axis of rows": torch.cat}
+UNINDEXED = {
+    "a stream": lambda collate: {"loader": data.DataLoader(SizedStream(), 20, collate_fn=collate)},
+    "a batch sampler and num_data": lambda collate: {
+        "loader": data.DataLoader(
+            MIXED.view(50, 4), batch_sampler=Served(lambda: torch.arange(50).split(25)), collate_fn=collate
+        ),
+        "num_data": 200,
+    },
+}
+
+
+@pytest.mark.parametrize("kernel", [SGLD(0.1), HMC(epsilon=0.05, leapfrog_steps=2)], ids=["sgld", "hmc"])
+@pytest.mark.parametrize("make", UNINDEXED.values(), ids=UNINDEXED)
+@pytest.mark.parametrize("collate", LAYOUTS.values(), ids=LAYOUTS)
+def test_a_batchs_first_axis_need_not_be_its_rows(collate, make, kernel):
+    found, expected = (
+        fit(LogOdds(), kernel=kernel, steps=6, burn_in=0, chains=2, directory=name, **make(layout))
+        for name, layout in [("found", collate), ("expected", torch.stack)]
+    )
+    assert_same_draws(found, expected, rtol=1e-4, atol=1e-5)
+
+
+PARTS = {
+    "a list": list(range(20)),
+    "in order": data.SequentialSampler(range(20)),
+    "shuffled": data.RandomSampler(range(20)),
+}
+
+
+@pytest.mark.parametrize("sampler", PARTS.values(), ids=PARTS)
+def test_only_the_rows_that_a_sampler_serves_are_trained_on_and_scored(sampler):
+    model, rows = bayesian_classifier(), class_data()
+    loader = data.DataLoader(rows, 10, sampler=sampler)
+    posterior = fit(model, loader, SGLD(0.01), steps=4, val=loader)
+    assert posterior.target["num_data"] == 20
+    assert posterior.summary["metrics"]["val/nll"] == pytest.approx(posterior.score(model, rows[:20])["nll"])
+
+
+def test_a_sampler_that_may_serve_one_ranks_share_does_not_give_n(monkeypatch):
+    loader = data.DataLoader(MIXED, 20, sampler=range(0, 200, 2))
+    assert len(coverage_of(loader).rows) == 100
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    assert not coverage_of(loader).rows
+    assert len(coverage_of(data.DataLoader(MIXED, 20, sampler=DistributedSamplerWrapper(range(100), 2, 0))).rows) == 100

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
 from sgmcmc import BAOAB, SGD, SGLD, BayesianModule, Categorical, Flat, Gaussian, Normal
-from sgmcmc.errors import SettingError
+from sgmcmc.errors import DivergenceError, SettingError
 
 ROWS, TIME, CLASSES, SIGMA = 40, 4, 3, 0.7
 ce, bce, mse = F.cross_entropy, F.binary_cross_entropy_with_logits, F.mse_loss
@@ -360,6 +360,16 @@ def test_a_loss_is_not_scaled_down_without_copies_of_a_target(terms, data):
 @pytest.mark.parametrize("terms", TWO_COPIES.values(), ids=TWO_COPIES)
 def test_copies_stay_copies_when_they_are_treated_alike(terms):
     assert_gradient(reduced(terms, torch.mean), reduced(terms, lambda values: values.sum() / 2))
+
+
+def test_a_label_that_the_data_set_repeats_in_every_row_counts_once():
+    def loss(z, b):
+        return tokens(z, b.repeated)
+
+    repeated = torch.stack([row["label"].repeat(TIME) for row in DATA])
+    assert_gradient(loss, lambda z, b: loss(z, b) * ROWS, with_data(repeated=repeated))
+    repeated[7, 0] = (repeated[7, 0] + 1) % CLASSES  # Labels that can differ are data, however seldom they do.
+    assert_gradient(loss, lambda z, b: loss(z, b) * ROWS * TIME, with_data(repeated=repeated), "distinct")
 
 
 def test_counts_are_no_weights_at_any_step():
@@ -770,3 +780,14 @@ def test_a_gaussian_without_its_half_and_other_multiples_are_refused(loss):
 )
 def test_a_factor_that_belongs_to_a_density_is_kept(terms):
     assert_gradient(reduced(terms, torch.mean), reduced(terms, torch.sum))
+
+
+def test_a_divergence_that_a_torch_distribution_sees_first_gets_a_cure():
+    def sample(directory, **options):
+        module = Theirs(lambda z, b: -D.Normal(z[..., 0], z[..., 1].exp(), **options).log_prob(b.real[..., 0]).mean())
+        fit(module, DataLoader(DATA, 10, True), SGLD(1e3), steps=50, directory=directory)
+
+    with pytest.raises(ValueError, match=r"(?s)Expected parameter.*probably diverged.*lower lr"):
+        sample("checked")
+    with pytest.raises(DivergenceError, match="lower lr"):
+        sample("unchecked", validate_args=False)

@@ -20,9 +20,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from sgmcmc import SGD, SGHMC, BayesianModule, Categorical, Sampler
+from sgmcmc import SGD, SGHMC, BayesianModule, Categorical, Normal, Posterior, Sampler
 from sgmcmc.cli.report import report
-from sgmcmc.errors import SettingError
+from sgmcmc.errors import SettingError, StoreError
 from sgmcmc.posterior import predictor
 from sgmcmc.sampling import evaluation
 
@@ -167,6 +167,59 @@ def test_several_heads(package):
     classes, number = posterior.predict(module_of(TwoHeads, package), val)
     assert classes.probabilities.shape == (23, 3) and number.aleatoric.tolist() == pytest.approx([0.4] * 23)
     assert {"val/accuracy", "val/rmse"} <= summary()["metrics"].keys()
+
+
+NOISE_FROM_THE_BATCH = {
+    "log_prob": lambda mean, y, sd: -D.Normal(mean, sd).log_prob(y).mean(),
+    "gaussian_nll_loss": lambda mean, y, sd: F.gaussian_nll_loss(mean, y, sd**2),
+    "squares": lambda mean, y, sd: ((mean - y) / sd).square().mean() / 2,
+}
+
+
+@pytest.mark.parametrize("loss", NOISE_FROM_THE_BATCH.values(), ids=NOISE_FROM_THE_BATCH)
+def test_a_noise_level_in_the_batch_is_never_made_up(loss):
+    class KnownNoise(styles.Squares):
+        item = staticmethod(lambda: (*styles.Squares.item(), 0.2 + 0.1 * torch.rand(2)))
+
+        def training_step(self, batch, batch_idx):
+            return loss(self(batch[0]), *batch[1:])
+
+    posterior, val = sampled(KnownNoise, pytorch_lightning)
+    module, (x, _, sd) = module_of(KnownNoise, pytorch_lightning), next(iter(val))
+    torch.testing.assert_close(posterior.predict(module, (x, sd)).aleatoric.float(), sd)
+    with pytest.raises(SettingError, match="entries 0, 2, which these data lack"):
+        posterior.predict(module, x)
+
+
+def test_a_large_batch_is_not_cut_along_its_time_axis(monkeypatch):
+    class TimeFirst(styles.Squares):
+        item = staticmethod(lambda: (torch.randn(5, 4), torch.randn(5, 2)))
+        collate = staticmethod(lambda items: [torch.stack(same, 1) for same in zip(*items, strict=True)])
+
+        def forward(self, x):
+            return self.net(x).cumsum(0)
+
+    posterior, val = sampled(TimeFirst, pytorch_lightning)
+    module, (x, _) = module_of(TimeFirst, pytorch_lightning), next(iter(val))
+    expected = torch.stack(under_each(posterior, module, lambda module: module(x)))
+    monkeypatch.setattr(predictor, "BLOCK", 50)
+    monkeypatch.setattr("sgmcmc.functional.PIECE", 50)
+    torch.testing.assert_close(posterior.outputs(module, x)[0], expected)
+    torch.testing.assert_close(centre(posterior.predict(module, x, Normal(0.3))), expected.mean(0))
+
+
+def test_runs_pool_only_if_their_steps_give_the_same_loss():
+    class Noisier(styles.Squares):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) / 4
+
+    rows = loader_of(styles.Squares, 40).dataset
+    for seed, style in enumerate([styles.Squares, styles.Squares, Noisier]):
+        loader = DataLoader(rows, 5 + 5 * seed, shuffle=True)
+        fit(module_of(style, pytorch_lightning), loader, SGHMC(0.002), steps=8, seed=seed, directory=str(seed))
+    assert Posterior.load("0", "1").num_chains == 2
+    with pytest.raises(StoreError, match="training_steps have different values"):
+        Posterior.load("0", "2")
 
 
 def test_a_loss_that_shows_no_likelihood_is_still_judged(package, capsys):

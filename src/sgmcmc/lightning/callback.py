@@ -24,12 +24,10 @@ from sgmcmc.errors import DivergenceError, SettingError, StoreError
 from sgmcmc.kernels import SGD, Auto, Kernel
 from sgmcmc.lightning import backbone, checkpoints, private
 from sgmcmc.lightning.child_process import SharedWithParent
-from sgmcmc.lightning.data import loaders
-from sgmcmc.lightning.data.held_out import held_out
 from sgmcmc.lightning.interrupts import Interrupts
 from sgmcmc.lightning.lazy import materialise
-from sgmcmc.lightning.loss.scoring import step_facts
 from sgmcmc.lightning.metric_callbacks import MetricCallbacks
+from sgmcmc.lightning.monitoring import facts_of, open_monitor
 from sgmcmc.lightning.optimizer import ChainOptimizer, ChainScheduler
 from sgmcmc.lightning.refusals import refuse_unsupported
 from sgmcmc.lightning.source_choice import choose_source
@@ -38,13 +36,10 @@ from sgmcmc.model.layers import check_selection, freeze_others, frozen_norms
 from sgmcmc.model.likelihoods import LikelihoodLike
 from sgmcmc.posterior.posterior import Posterior
 from sgmcmc.runs import files, locks
-from sgmcmc.sampling.display import Display
 from sgmcmc.sampling.monitor import Monitor
 from sgmcmc.sampling.recording import choose_directory, open_store
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.settings import Settings
-
-AGREE_EVERY = 20  # Steps between the ranks' agreeing on whether to save or stop.
 
 
 class Sampler(Callback):
@@ -55,9 +50,11 @@ class Sampler(Callback):
             chooses whichever of the schedule, chains, mass and control variates are not given.
         schedule: Scales the step size and switches the noise; constant by default.
         temperature: T. By default 1, the Bayesian posterior; for `SGD`, 0.
-        burn_in: The fraction of the run that keeps no draw. By default 0.2, and 0 with cycles.
+        burn_in: The fraction of the run that keeps no draw. By default 0.2; 0 if you give a kernel and cycles;
+            and 0.3 where `Auto` learns a Kronecker mass.
         samples: Draws kept for each chain.
-        until_ess: Stop at so many effective draws and a pass. The Trainer's length is then the most that may be run.
+        until_ess: Stop at so many effective draws and the verdict `no problem found`. The Trainer's length is then the
+            most that may be run.
         chains: How many run side by side. Lightning's logs, hooks and validation_step see the first.
         same_start: Whether all chains start at the module's weights. By default only if those look trained: some are
             frozen, or the prior is centred on them.
@@ -65,15 +62,17 @@ class Sampler(Callback):
         mass: "tensor", "diagonal", "kronecker" or "dense" to learn one in burn-in; or the mass itself.
         control_variates: Subtract the minibatch noise at a point found in burn-in.
         adapters: Further `Adapter`s, which tune the warm-up after the bundled ones.
-        compile: Compile whole steps on resident data, on a GPU as a CUDA graph. By default where it pays.
-        prior: For a module that has none of its own, in any form that `BayesianModule` takes. By default N(0, 1); on a
-            frozen backbone, a Gaussian around the present weights.
+        compile: Compile whole steps on the fast path, on a GPU as a CUDA graph. By default where it pays.
+        prior: For a module that has none of its own, in any form that `BayesianModule` takes. By default N(0, 1); for a
+            network under `Auto` with no schedule, `Gaussian(std="auto")`; and on a frozen backbone, a Gaussian around
+            the present weights.
         likelihood: Scores the run, in place of the likelihood that is read from the loss.
-        num_data: N, the number of terms that the loss is a mean over, where it cannot be found. It is never rescaled.
+        num_data: N, the number of terms that the loss is a mean over, where it cannot be found. U is then
+            num_data × the loss, whatever a batch holds.
         generalised: Sample the loss as it is, though class weights, smoothing or a penalty make it no likelihood.
         parameters: Name patterns, such as "head.*", of the parameters to sample. The rest are frozen.
         directory: The run's folder. By default the logger's.
-        seed: Of the noise, and of resident data's batches. By default drawn from torch's generator.
+        seed: Of the noise, and of the fast path's batches. By default drawn from torch's generator.
         checkpoint_seconds: The time between checkpoints.
         verbose: Print the plan, the progress and the results.
     """
@@ -135,9 +134,10 @@ class Sampler(Callback):
         self.summary = {}
         self.labels: dict[str, Any] = {}  # For the HParams row.
         self.resume_command: str | None = None  # Set by a caller that owns the folder and resumes it itself.
-        self._cleanup: ExitStack | None = None
+        self._cleanup: ExitStack | None = None  # Undoes what a fit has changed. None outside a fit.
         self._run: Run | None = None
-        self._saved: dict[str, Any] = {}
+        self._monitor: Monitor | None = None  # Only on the first rank.
+        self._saved: dict[str, Any] = {}  # The checkpoint that is being resumed, until the run has taken it over.
 
     @property
     def posterior(self) -> Posterior:
@@ -152,7 +152,7 @@ class Sampler(Callback):
         refuse_unsupported(trainer, pl_module, self.settings)
         private.take_rank_from(trainer)
         self._cleanup, self._run, self._saved, self.summary = ExitStack(), None, {}, {}
-        self._trainer, self._monitor = trainer, None  # type: Any, Monitor | None
+        self._monitor = None
         self._freeze(pl_module)  # Before DDP takes its list of parameters.
         self._cleanup.callback(stop_filling := backbone.fill_in_on_loading(trainer, pl_module))
 
@@ -194,8 +194,8 @@ class Sampler(Callback):
         source, saved, settings = self._source, self._saved, self._source.settings
         if saved and saved["resident"] != (source.data is not None):
             raise SettingError("Resume with the run's own precision, devices, accumulation and callbacks.")
-        self._norms = frozen_norms(pl_module)
-        for norm in self._norms:
+        self._frozen_norms = frozen_norms(pl_module)
+        for norm in self._frozen_norms:
             self._cleanup.callback(norm.train, norm.training)
             norm.eval()
         seed = saved.get("seed") if settings.seed is None else settings.seed
@@ -206,23 +206,23 @@ class Sampler(Callback):
         source.set_validation_interval(workload, run.plan.horizon)
         source.attach(run)
         self.directory = choose_directory(trainer, settings.directory, saved.get("directory"))
-        self._watchers = MetricCallbacks(trainer, self._cleanup)
+        self._metric_callbacks = MetricCallbacks(trainer, self._cleanup)
         if trainer.is_global_zero:
-            self._open(trainer, run, started)
-        self._run, self._saved_at = run, time.monotonic()
+            self._open(run, started)
+        self._run, self._clock = run, checkpoints.Clock(settings.checkpoint_seconds, resumed=bool(saved))
         self._random_state: dict[str, Any] | None = seeds.global_state()
         if saved:
             checkpoints.restore_after_loader(trainer, saved["randomness"], self._cleanup)
-        self._has_checkpoint, self._saved = bool(saved), {}
+        self._saved = {}
         if self._monitor:
             self._monitor.lengthen_if_short()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        for norm in self._norms:
+        for norm in self._frozen_norms:
             norm.training = False  # The module's hooks may have called train().
         if (note := self._source.before_batch(batch, batch_idx)) and self._monitor:
             self._monitor.display.console.print(note)
-            self._monitor.learn(step_facts(self._source.reading))
+            self._monitor.learn(facts_of(self._source))
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         self._source.before_backward(loss)
@@ -243,17 +243,13 @@ class Sampler(Callback):
         readings = chain.poll(validate)  # On every rank, since a warm-up may go back from a divergence.
         values = self._monitor.after_steps(readings, validate) if self._monitor else {}
         if validate:
-            self._watchers.show(values, chain.state.draws)
+            self._metric_callbacks.publish(values, chain.state.draws)
         if self._monitor:
             self._monitor.lengthen_if_short()
         if chain.finished and (self.settings.until_ess or math.isinf(trainer.num_training_batches)):
             trainer.should_stop = True  # The Trainer's own count of steps would go on.
-        stop, due = self._interrupts.received, time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds
-        if trainer.world_size > 1:
-            wishes = torch.tensor([stop, due], device=pl_module.device)
-            agreeing = chain.step % AGREE_EVERY == 0
-            stop, due = trainer.strategy.reduce(wishes, reduce_op="max").tolist() if agreeing else (0, False)
-        if stop or due or chain.finished or not self._has_checkpoint:
+        stop, due = self._clock.poll(trainer, chain.step, self._interrupts.received)
+        if stop or due or chain.finished:
             self._save(trainer)
         if stop:
             self._interrupts.stop(stop)
@@ -267,7 +263,7 @@ class Sampler(Callback):
         if not self._run.chain.finished:
             self._save(trainer)
             place = f"step {self._run.chain.step:,} of {self._run.plan.steps:,}"
-            self._report("stopped", f"The Trainer stopped at {place}.{self._watchers.note()}")
+            self._report_unfinished("stopped", f"The Trainer stopped at {place}.{self._metric_callbacks.stop_reason()}")
         elif self._monitor:
             self.summary = self._monitor.finish(self.labels, self._source.warnings())
         trainer.strategy.barrier()
@@ -286,9 +282,15 @@ class Sampler(Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._cleanup and self._run:
+            chain = self._run.chain
+            if isinstance(exception, ValueError) and str(exception).startswith("Expected parameter") and chain.step:
+                exception.add_note(  # A torch distribution checks its parameters before the chain can check itself.
+                    f"The chain has probably diverged, by step {chain.step:,}: lower lr from {chain.lr:.3g}, or give "
+                    "a learned scale a floor. With validate_args=False, a warm-up can also go back and try again."
+                )
             with suppress(StoreError):  # The disk may be full; the first error is the one to show.
                 if isinstance(exception, SystemExit | KeyboardInterrupt):
-                    self._report("interrupted", f"Interrupted at step {self._run.chain.step:,}.")
+                    self._report_unfinished("interrupted", f"Interrupted at step {chain.step:,}.")
                 elif self._monitor:
                     status = "diverged" if isinstance(exception, DivergenceError) else "failed"
                     self.summary = self._monitor.write_summary(status, warnings=[str(exception)])
@@ -299,7 +301,7 @@ class Sampler(Callback):
         if not self._run:
             return {}
         state = self._run.state_dict() | {
-            "randomness": checkpoints.randomness(self._trainer),
+            "randomness": checkpoints.randomness(self._source.trainer),
             "resident": self._source.data is not None,
             "directory": str(self.directory),
         }
@@ -316,24 +318,15 @@ class Sampler(Callback):
         for parameter in freeze_others(module, self.settings.parameters):
             self._cleanup.callback(parameter.requires_grad_, True)
 
-    def _open(self, trainer: Any, run: Run, started: float) -> None:
+    def _open(self, run: Run, started: float) -> None:
         assert self._cleanup
         self._cleanup.callback(locks.lock(self.directory).release)
         store = open_store(run, self.directory, self._saved.get("id"), restart=bool(self.resume_command))
-        train = self._source.data or loaders.as_split(trainer.train_dataloader)
-        device = run.weights.position.device if run.is_resident else torch.device("cpu")
-        with seeds.preserved_randomness():
-            batches = held_out(trainer, train, device) if self._source.validates else {}
-        if facts := step_facts(self._source.reading):
-            store.update_manifest(step=facts)
-        bar = self._source.data is not None or not trainer.progress_bar_callback
-        display = Display(quiet=not self.verbose, bar=bar)
-        self._cleanup.callback(display.stop)
-        self._monitor = Monitor(run, store, batches, trainer.loggers, display, started)
+        self._monitor = open_monitor(self._source, run, store, self.verbose, started, self._cleanup)
         if self._saved:
             self._monitor.load_state_dict(self._saved["monitor"])
         self._monitor.write_summary("running")
-        display.plan(run, self.directory)
+        self._monitor.display.plan(run, self.directory)
 
     def _save(self, trainer: Any) -> None:
         assert self._run
@@ -341,9 +334,9 @@ class Sampler(Callback):
         checkpoints.save(trainer, self.directory)
         if self._monitor:
             self._monitor.write_summary("running")
-        self._saved_at, self._has_checkpoint = time.monotonic(), True
+        self._clock.reset()
 
-    def _report(self, status: str, message: str) -> None:
+    def _report_unfinished(self, status: str, message: str) -> None:
         if self._monitor:
             self._monitor.display.stop()
             self.summary = self._monitor.write_summary(status, warnings=[message])

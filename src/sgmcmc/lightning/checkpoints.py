@@ -1,6 +1,7 @@
-"""What Lightning's checkpoints lack: being atomic, and the state of the random generators."""
+"""When a run is saved; and what Lightning's checkpoints lack: being atomic, and the random generators' state."""
 
 import io
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,26 @@ import torch
 from sgmcmc import seeds
 from sgmcmc.lightning import backbone, private
 from sgmcmc.runs import files
+
+AGREE_EVERY = 20  # Steps between the ranks' agreeing on whether to save or stop.
+
+
+class Clock:
+    """Says when a checkpoint is due: after the first step, and then every so many seconds."""
+
+    def __init__(self, seconds: float, resumed: bool) -> None:
+        self._seconds, self._saved_at, self._has_checkpoint = seconds, time.monotonic(), resumed
+
+    def poll(self, trainer: Any, step: int, signal: int) -> tuple[int, bool]:
+        """The signal to stop for, or 0, and whether a checkpoint is due. All ranks get the same answer."""
+        due = time.monotonic() - self._saved_at >= self._seconds
+        if trainer.world_size > 1:
+            own = torch.tensor([signal, due], device=trainer.strategy.root_device)
+            signal, due = (0, False) if step % AGREE_EVERY else trainer.strategy.reduce(own, reduce_op="max").tolist()
+        return signal, due or not self._has_checkpoint
+
+    def reset(self) -> None:
+        self._saved_at, self._has_checkpoint = time.monotonic(), True
 
 
 def save(trainer: Any, directory: Path) -> None:

@@ -17,10 +17,10 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.received = 0
-        self._open = threading.current_thread() is threading.main_thread()
+        self._active = threading.current_thread() is threading.main_thread()
         on_cluster = "SLURM_JOB_ID" in os.environ or "SUBMITIT_FOLDER" in os.environ
         numbers = (*STOPPING, *REQUEUING) if on_cluster else STOPPING
-        self._before = {number: signal.getsignal(number) for number in numbers} if self._open else {}
+        self._before = {number: signal.getsignal(number) for number in numbers} if self._active else {}
         self._requeuers: dict[int, Any] = {}
         self._seen: set[int] = set()
         self.listen()
@@ -46,13 +46,13 @@ class Interrupts:
         raise SystemExit(128 + number)
 
     def close(self) -> None:
-        self._open = False
+        self._active = False
         for number, handler in self._before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # Lightning's teardown can put this handler back after `close`. A second Ctrl-C means now.
-        if not self._open or self.received == number == signal.SIGINT:
+        if not self._active or self.received == number == signal.SIGINT:
             self.close()
             signal.raise_signal(number)
         self.received = number

@@ -9,7 +9,8 @@ from sgmcmc.errors import SettingError
 from sgmcmc.functional import seeded, uncompiled
 from sgmcmc.lightning import private
 from sgmcmc.lightning.data.feeds import independent_copy
-from sgmcmc.lightning.own_step import Batch, OwnStep
+from sgmcmc.lightning.data.rows import Batch
+from sgmcmc.lightning.own_step import OwnStep
 
 
 def materialise(trainer: Any, module: Any) -> None:
@@ -18,7 +19,7 @@ def materialise(trainer: Any, module: Any) -> None:
     with seeded(0):
         data = next(private.batches_of(trainer, independent_copy))
     step = OwnStep(trainer, module)
-    with step.unseen(), uncompiled(), torch.no_grad():
+    with step.without_side_effects(), uncompiled(), torch.no_grad():
         step.as_written(step.transferred(Batch(data, 1)))
     if names := _lazy_names(module):
         raise SettingError(

@@ -21,24 +21,24 @@ class MetricCallbacks:
         watching = [callback for callback in trainer.callbacks if is_a(callback, "EarlyStopping", "ModelCheckpoint")]
         self._of_average = [callback for callback in watching if callback.monitor in AVERAGES]
         self._stoppers = [callback for callback in watching if is_a(callback, "EarlyStopping")]
-        self._ours: set[str] = set()
+        self._published: set[str] = set()
         for callback in self._of_average:
             gates = {hook: self._gated(getattr(callback, hook), callback.monitor) for hook in _HOOKS}
             cleanup.enter_context(patched(callback, **gates))
 
-    def show(self, values: dict[str, float], draws: int) -> None:
+    def publish(self, values: dict[str, float], draws: int) -> None:
         """Every rank calls this after a validation, and the first has the values."""
         if self._of_average and self._trainer.world_size > 1:
             values = self._trainer.strategy.broadcast(values)
         self._trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
         self._updates += "val/nll" in values and (draws > self._draws or not draws)  # An optimiser has no draws.
-        self._draws, self._ours = draws, {name.replace("/last", "") for name in values}
+        self._draws, self._published = draws, {name.replace("/last", "") for name in values}
 
-    def note(self) -> str:
+    def stop_reason(self) -> str:
         """What to add to the news that the Trainer has stopped."""
         for stopper in self._stoppers:
             if stopper.stopping_reason.name != "NOT_STOPPED":
-                if stopper.monitor in AVERAGES & self._ours:
+                if stopper.monitor in AVERAGES & self._published:
                     return f" EarlyStopping saw no more gain in the posterior average's {stopper.monitor}."
                 return (
                     f" EarlyStopping watched {stopper.monitor}, which is of one noisy sample and is not meant to keep "
@@ -51,9 +51,8 @@ class MetricCallbacks:
 
         def gated(*arguments: Any) -> None:
             nonlocal seen
-            if self._updates > seen or (
-                self._ours and monitor not in self._ours
-            ):  # The module may log that name itself.
+            is_the_modules = self._published and monitor not in self._published  # It may log that name itself.
+            if self._updates > seen or is_the_modules:
                 seen = self._updates
                 hook(*arguments)
 

@@ -30,7 +30,7 @@ from sgmcmc.model.pretrained import has_backbone
 from sgmcmc.posterior.posterior import Posterior
 
 USUAL_EPOCHS, LEAST_STEPS = 40, 5000  # For a network.
-EXACT_STEPS = 10_000  # For one whose steps read all the data.
+FULL_BATCH_STEPS = 10_000  # For one whose steps read all the data.
 USUAL_BATCH = 128
 
 
@@ -100,8 +100,8 @@ def sample(
     kernel, lazy = keywords.get("kernel") or Auto(), any(map(is_lazy, model.parameters()))
     size = 0 if lazy else sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     small = not lazy and size <= MOST_JUDGED and not has_hidden_units(model)
-    is_open = isinstance(kernel, Auto) and not (kernel.lr or keywords.get("schedule") or epochs)
-    may_read_all = small or (is_open and not (lazy or random_layers(model) or has_backbone(model)))
+    all_automatic = isinstance(kernel, Auto) and not (kernel.lr or keywords.get("schedule") or epochs)
+    may_read_all = small or (all_automatic and not (lazy or random_layers(model) or has_backbone(model)))
     usual = partial(_usual_batch_size, size, not small) if may_read_all else lambda inputs: USUAL_BATCH
     loader = _loader(model, x, y, batch_size, usual)
     if not (steps or epochs):
@@ -112,7 +112,7 @@ def sample(
             is_sized = not isinstance(getattr(loader, "dataset", None), IterableDataset) and isinstance(loader, Sized)
             steps = max(LEAST_STEPS, USUAL_EPOCHS * len(loader) if is_sized else 0)
             if isinstance(kernel, MCLMC) or (may_read_all and not small and is_sized and len(loader) == 1):
-                steps = EXACT_STEPS
+                steps = FULL_BATCH_STEPS
     if isinstance(validation, tuple):
         inputs, targets = validation
         validation = _loader(model, inputs, targets, 1024, len, shuffle=False)

@@ -1,32 +1,21 @@
-"""A module's training_step, called beside Lightning's loop: for further chains, and at a method's own positions."""
+"""A module's training_step, called beside Lightning's loop: for further chains, and wherever a kernel asks."""
 
 import copy
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sgmcmc.batches import mapped
 from sgmcmc.compat import is_a
 from sgmcmc.lightning import private
+from sgmcmc.lightning.data.rows import Batch
 from sgmcmc.lightning.loss.reading import Reading
-from sgmcmc.lightning.loss.trial import ignore
+from sgmcmc.lightning.loss.trial import Trial
 from sgmcmc.model.distributions import unvalidated
-
-
-class Batch(NamedTuple):
-    """`data` are as `training_step` gets them."""
-
-    data: Any
-    rows: int
-
-    def copy(self) -> "Batch":
-        """A step may pop its labels, or change its inputs in place."""
-        return Batch(mapped(Tensor.clone, self.data), self.rows)
+from sgmcmc.posterior.step.hooks import has_method, ignore, loss_in, step_of
 
 
 class OwnStep:
@@ -35,18 +24,18 @@ class OwnStep:
     def __init__(self, trainer: Any, module: Any) -> None:
         self.trainer, self.module, self.index = trainer, module, 0
         self.reading: Reading | None = None
-        self._arguments = len(inspect.signature(module.training_step).parameters)
+        self._training_step = step_of(module)
         self._hook_edits: bool | None = None
         self._metrics = [layer for layer in module.modules() if is_a(layer, "Metric")]
 
     @contextmanager
-    def unseen(self) -> Iterator[None]:
-        """The module's logs, attributes, lists and metrics hear only of the steps that Lightning takes."""
-        held = [(vars(layer), dict(vars(layer))) for layer in (self.module, *self._metrics)]
-        for place, (attributes, before) in enumerate(held):
+    def without_side_effects(self) -> Iterator[None]:
+        """So that the module's logs, attributes, lists and metrics reflect only the steps that Lightning takes."""
+        saved = [(vars(owner), dict(vars(owner))) for owner in (self.module, *self._metrics)]
+        for attributes, before in saved:
             attributes.update({name: list(value) for name, value in before.items() if type(value) is list})
-            if place:
-                attributes.update({name: value.clone() for name, value in before.items() if isinstance(value, Tensor)})
+        for attributes, before in saved[1:]:  # A metric adds to its state in place.
+            attributes.update({name: value.clone() for name, value in before.items() if isinstance(value, Tensor)})
         own, prepared = vars(self.module), self.reading.trial.prepared if self.reading else {}
         own.update({name: copy.copy(value) for name, value in prepared.items() if own.get(name) is None})
         own.update(log=ignore, log_dict=ignore)
@@ -54,7 +43,7 @@ class OwnStep:
             with unvalidated():  # A proposal may be impossible, and must be rejected and not raise.
                 yield
         finally:
-            for attributes, before in held:
+            for attributes, before in saved:
                 attributes.clear()
                 attributes.update(before)
 
@@ -62,15 +51,15 @@ class OwnStep:
         return Batch(private.transferred(self.trainer, self.module, batch.data), batch.rows)
 
     def as_written(self, batch: Batch) -> Tensor | None:
+        """The loss with no rescaling."""
         data = batch.copy().data
         if self._hook_edits is None:
-            self._hook_edits = self.reading is not None and self.reading.trial.hook_edits(batch.copy().data)
+            self._hook_edits = self._does_hook_edit(batch)
         if self._hook_edits:
             self.module.on_train_batch_start(data, self.index)
         with self.trainer.precision_plugin.train_step_context():
-            output = self.module.training_step(*(data, self.index)[: self._arguments])
-        loss = output["loss"] if isinstance(output, Mapping) else output
-        return None if loss is None else loss.reshape(()) if loss.ndim else loss
+            loss = loss_in(self._training_step(data, self.index))
+        return loss.reshape(()) if loss is not None and loss.ndim else loss
 
     @torch.enable_grad()
     def loss(self, batch: Batch, exact: bool = False) -> Tensor | None:
@@ -88,3 +77,9 @@ class OwnStep:
         """What float16 needs, so that gradients do not underflow."""
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         return scaler.get_scale() if scaler else 1.0
+
+    def _does_hook_edit(self, batch: Batch) -> bool:
+        if not has_method(self.module, "on_train_batch_start"):
+            return False
+        trial = self.reading.trial if self.reading else Trial(self.trainer, self.module)
+        return trial.hook_edits(batch.copy().data)

@@ -17,12 +17,14 @@ from sgmcmc.errors import SettingError
 from sgmcmc.functional import BATCHED_SIZE, PIECE, seeded, uncompiled
 from sgmcmc.lightning.data.coverage import Coverage
 from sgmcmc.lightning.data.feeds import MOST_BYTES, Feed, bytes_in, feed_of_batches, feed_of_rows
-from sgmcmc.lightning.loss.rule import BATCH_SCALE, CONTRASTIVE, NO_SUM
+from sgmcmc.lightning.data.rows import Batch
+from sgmcmc.lightning.loss.faults import UNCOUNTABLE
 from sgmcmc.lightning.loss.startup import has_own_loss
-from sgmcmc.lightning.own_step import Batch, OwnStep
+from sgmcmc.lightning.loss.trial import REPEATS
+from sgmcmc.lightning.own_step import OwnStep
 
-REPEATS = 8  # Of one batch, to meet a branch that the step takes at random.
-ATTEMPTS = 32  # At a batch that training_step does not skip.
+ATTEMPTS = 32  # To find a batch that training_step does not skip.
+STRIDE = 7919  # A prime, so that each attempt takes other rows.
 
 
 class LoaderData:
@@ -51,22 +53,26 @@ class LoaderData:
 
     @cached_property
     def repeats(self) -> bool:
-        tries = (self._tried(self.feed, [list(range(self.feed.per_batch))], seed) for seed in range(REPEATS))
+        tries = (
+            self._loss_and_gradient(self.feed, [list(range(self.feed.per_batch))], seed) for seed in range(REPEATS)
+        )
         return all(map(partial(agree, next(tries)), tries))
 
     @cached_property
     def chance(self) -> list[str]:
         feed, reading = self.feed, self.step.reading
-        if reading and {BATCH_SCALE, CONTRASTIVE, NO_SUM} & set(reading.faults) and feed.units > feed.per_batch:
+        if reading and UNCOUNTABLE.intersection(reading.faults) and feed.units > feed.per_batch:
             return ["a loss that depends on which rows share a batch"]
         if not self.repeats:
             return ["randomness in training_step or in the data"]
-        with seeded(0), self.step.unseen(), undone(self.step.module, list(self.step.module.buffers())), torch.no_grad():
+        with self._trying(0), torch.no_grad():
             if any(self.step.as_written(load()) is None for load in self.chunks):
                 return ["a training_step that skips batches"]
         if not self._rows:
             again = feed_of_batches(self.trainer, self.num_data, seed=1)
-            if not agree(self._tried(feed, feed.groups(1)), self._tried(again, again.groups(1)), 1e-3):
+            if not agree(
+                self._loss_and_gradient(feed, feed.groups(1)), self._loss_and_gradient(again, again.groups(1)), 1e-3
+            ):
                 return ["a loader whose epochs hold different data"]
         return []
 
@@ -78,12 +84,14 @@ class LoaderData:
             large = feed.groups(max(size, int(PIECE / max(self._row_bytes / 4, 32))))[0]
             parts = [large[start : start + size] for start in range(0, len(large), size)]
             with suppress(Exception):  # The module takes batches of one size only.
-                if len(parts) > 1 and agree(self._tried(feed, [large]), self._tried(feed, parts), 1e-3):
+                if len(parts) > 1 and agree(
+                    self._loss_and_gradient(feed, [large]), self._loss_and_gradient(feed, parts), 1e-3
+                ):
                     size = len(large)
         loads = [partial(self.load, units) for units in feed.groups(size)]
         if feed.rows * self._row_bytes > MOST_BYTES / 2:
             return list(loads)
-        with seeded(0), self.step.unseen():
+        with seeded(0), self.step.without_side_effects():
             return [partial(Batch, *load()) for load in loads]
 
     def load(self, units: list[int]) -> Batch:
@@ -105,12 +113,18 @@ class LoaderData:
             batch = self.feed.load(list(range(self.feed.per_batch)))
         return bytes_in(batch) / batch.rows
 
-    def _tried(self, feed: Feed, groups: list[list[int]], seed: int = 0) -> list[Tensor]:
-        """The summed loss of these batches and its gradient, with no trace left."""
+    @contextmanager
+    def _trying(self, seed: int) -> Iterator[None]:
+        module = self.step.module
+        with undone(module, list(module.buffers())), seeded(seed), self.step.without_side_effects():
+            yield
+
+    def _loss_and_gradient(self, feed: Feed, groups: list[list[int]], seed: int = 0) -> list[Tensor]:
+        """Summed over these batches, with no side effects."""
         module, step = self.step.module, self.step
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         totals = [torch.zeros(()), torch.zeros(())]
-        with undone(module, list(module.buffers())), seeded(seed), step.unseen(), uncompiled(), torch.enable_grad():
+        with self._trying(seed), uncompiled(), torch.enable_grad():
             for units in groups:
                 batch = step.transferred(feed.load(units))
                 if (loss := step.loss(batch, exact=True)) is not None:
@@ -137,7 +151,7 @@ class StepTarget(Target):
             return loss.to(gradient), gradient
         self.count_batches(1, bool(anchor))
         losses = partial(self._losses, number)
-        with self._calling():
+        with self._borrowing_module():
             loss, gradient = in_turn(self.weights, self.data.num_data, position, losses, first, self.step.loss_scale)
             if anchor := anchor or self.state.anchor:
                 there = in_turn(self.weights, self.data.num_data, anchor[0], losses, first, self.step.loss_scale)[1]
@@ -148,7 +162,7 @@ class StepTarget(Target):
         self.state.gradients += differentiate * len(position) * self.order.per_pass
         totals: list[Tensor] = []
         chunks, self.step.index = self.data.chunks, 0
-        with self._calling(), uncompiled():
+        with self._borrowing_module(), uncompiled():
             for index, load in enumerate(chunks):
                 self._chunk = batch = load()
                 rows = torch.empty(batch.rows, device="meta")  # Gradients sees only the size of what it is given.
@@ -160,7 +174,7 @@ class StepTarget(Target):
         return tuple(totals)
 
     def forward(self, number: int, chain: int) -> None:
-        with self.step.unseen():
+        with self.step.without_side_effects():
             self.step.as_written(self.data.load(self.order[number][chain, : self.data.feed.per_batch].tolist()))
 
     def _losses(self, number: int, chain: int) -> Iterator[Tensor]:
@@ -169,7 +183,7 @@ class StepTarget(Target):
         units = self.order[number][chain] if self.order.batch_size < feed.units else torch.arange(feed.units)
         for part in units.split(feed.per_batch):
             for attempt in range(ATTEMPTS):
-                batch = self.data.load(((part + attempt * 7919) % feed.units).tolist())
+                batch = self.data.load(((part + attempt * STRIDE) % feed.units).tolist())
                 if (loss := self.step.loss(batch)) is not None:
                     break
             else:
@@ -178,7 +192,7 @@ class StepTarget(Target):
             yield loss if share == 1 else loss * share
 
     def _gradients_of(self, batch: Batch, batchable: bool) -> Gradients:
-        """A batched loss has no graph to read, so that needs one factor to serve for all its terms."""
+        """The chains are batched only if one factor serves all the loss's terms: `vmap` leaves no graph to read."""
         step, reading = self.step, self.step.reading
         with torch.enable_grad():
             written = step.as_written(batch)
@@ -196,8 +210,8 @@ class StepTarget(Target):
         return Gradients(self.weights, loss, self.data.num_data, batchable=plain)
 
     @contextmanager
-    def _calling(self) -> Iterator[None]:
-        with self.step.unseen():
+    def _borrowing_module(self) -> Iterator[None]:
+        with self.step.without_side_effects():
             try:
                 yield
             finally:

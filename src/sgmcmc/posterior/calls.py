@@ -37,10 +37,11 @@ class Call:
 
     @property
     def joinable(self) -> Likelihood | None:
-        """One that makes `distributions` from `taken`, row by row, and so can take many calls' rows at once."""
+        """A likelihood that makes `distributions` from `taken` row by row, and so can serve many calls at once."""
         return None
 
     def taken(self) -> Any:
+        """The part of the network's output that the likelihood takes."""
         raise NotImplementedError
 
     def scored(self, samples: int) -> list[Tensors]:
@@ -55,10 +56,11 @@ class Call:
         """Refuse impossible targets."""
 
     def pieces(self, count: int) -> list["Call"]:
-        """About so many, if the rows can be parted."""
+        """About so many, if the rows can be split."""
         return [self]
 
     def on(self, inputs: Any) -> "Call":
+        """The same call with other inputs."""
         other = copy(self)
         other.inputs = inputs
         return other
@@ -77,6 +79,7 @@ class OutputCall(Call):
     given: Any = None  # The targets.
     network: Callable[[Any], Any] | None = None
     place: int | None = None
+    rows_first: bool = False  # Whether the inputs are a tensor that may be cut along its first axis.
 
     @property
     def targets(self) -> list[Tensor]:
@@ -112,7 +115,7 @@ class OutputCall(Call):
         self.likelihood.check(self.taken(), self.given)
 
     def pieces(self, count: int) -> list[Call]:
-        if self.network or not (torch.is_tensor(self.inputs) and self.inputs.ndim):
+        if not self.rows_first:
             return [self]
         rows = math.ceil(len(self.inputs) / count)
         parts = self.inputs.split(rows)
@@ -122,6 +125,8 @@ class OutputCall(Call):
 
 @dataclass
 class HeadsCall(Call):
+    """Runs the module's own step as far as the calls that were read as its `heads`."""
+
     step: Step
     inputs: Any
     heads: list[Head]

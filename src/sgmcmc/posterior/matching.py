@@ -57,6 +57,21 @@ class Matching:
             if not (isinstance(self._tensors[name], nn.Parameter) and torch.equal(tensor, self._tensors[name]))
         }
 
+    def stacked(self, runs: list[Reader], draws: range) -> tuple[Tensors, Tensors]:
+        """Every tensor that differs between samples, [sample, ...]; and the others that differ from the module's."""
+        fixed = {run: self.fixed(run) for run in runs}
+        groups = [(fixed[run], self.own(group)) for run in runs for group in run.states(draws)]
+        common = fixed[runs[0]]
+        varying = {name for each in fixed.values() for name in each if not torch.equal(each[name], common[name])}
+        varying = varying.union(*(group for _, group in groups))
+
+        def column(name: str, constant: Tensors, group: Tensors) -> torch.Tensor:
+            count = len(group[self.sampled[0]])
+            return group[name] if name in group else constant[name].expand(count, *constant[name].shape)
+
+        samples = {name: torch.cat([column(name, *pair) for pair in groups]) for name in sorted(varying)}
+        return samples, {n: t for n, t in common.items() if not (n in samples or torch.equal(t, self._tensors[n]))}
+
     def _name(self, stored: str) -> str:
         plain = plain_name(stored)
         return self._names.get(plain.removeprefix(self._prefix), "") if plain.startswith(self._prefix) else ""

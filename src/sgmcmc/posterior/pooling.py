@@ -35,9 +35,9 @@ def check_poolable(runs: list[Reader]) -> None:
         learned = next((own for each in (first, run) if (own := each.manifest.get("learned_prior"))), None)
         for key, value in target_of(first).items():
             if (other := target_of(run).get(key)) != value:
-                cure = _fixing(learned) if learned and key == "prior" else ""
+                cure = _cure_for_learned_prior(learned) if learned and key == "prior" else ""
                 raise StoreError(f"{refusal}: {key} is {value} in one and {other} in the other.{cure}")
-        # A learned prior's values were stored before it was learned.
+        # A learned prior's values were stored before the warm-up, so only its text is compared.
         densities = {
             n: v for n, v in (first.manifest.get("log_density") or {}).items() if not (learned and n == "prior")
         }
@@ -47,7 +47,7 @@ def check_poolable(runs: list[Reader]) -> None:
     for one, other in combinations(runs, 2):
         if one.manifest["id"] == other.manifest["id"]:
             raise StoreError(f"{one.directory} and {other.directory} are the same run: give it once.")
-        if one.count and other.count and _are_twins(traces[one], traces[other]):
+        if one.count and other.count and _share_their_noise(traces[one], traces[other]):
             raise StoreError(
                 f"{one.directory} and {other.directory} have the same draws, as runs with one seed do, so they are "
                 "not two chains. Give each run a seed of its own."
@@ -99,7 +99,7 @@ def pooled_summary(runs: list[Reader], draws: int, scalars: Callable[[], dict[st
     return as_approximate(pooled, label) if label and not found.warnings else pooled
 
 
-def _fixing(learned: str) -> str:
+def _cure_for_learned_prior(learned: str) -> str:
     stds = re.findall(r"std=\((.*?)\)", learned)
     override = f" (model.prior.std=[{stds[0].replace(' ', '').rstrip(',')}])" if len(stds) == 1 else ""
     return f" To pool them, give every run this prior: {learned}{override}"
@@ -113,7 +113,7 @@ def _first_numbers(run: Reader) -> Tensor:
     return torch.cat([part.reshape(len(part), -1)[:, :64] for part in rows]).double()
 
 
-def _are_twins(first: Tensor, second: Tensor) -> bool:
+def _share_their_noise(first: Tensor, second: Tensor) -> bool:
     """Chains with the same noise come together, wherever they start."""
     if first.shape != second.shape or not first.any():
         return False

@@ -15,19 +15,16 @@ from torch import Tensor, nn
 from sgmcmc.errors import SettingError, StoreError, VerdictWarning, check_count
 from sgmcmc.model.likelihoods import LikelihoodLike
 from sgmcmc.posterior import pooling, results
-from sgmcmc.posterior.matching import Matching, checked_likelihood, plain_name
+from sgmcmc.posterior.data_tree import data_tree
+from sgmcmc.posterior.matching import plain_name
 from sgmcmc.posterior.predictor import Predictor
 from sgmcmc.posterior.route import Purpose
-from sgmcmc.posterior.step.facts import StepFacts
-from sgmcmc.posterior.tables import fitted_table
 from sgmcmc.posterior.verdict import NOT_SHOWN, UNRELIABLE
 from sgmcmc.runs.files import runs_in
 from sgmcmc.runs.store import Reader
 
 if TYPE_CHECKING:
     from sgmcmc.posterior.serving import PosteriorModule
-
-MOST_POINTWISE = 5 * 10**7  # Samples × rows, up to which `to_arviz` includes a table's rows unasked.
 
 
 class Posterior:
@@ -129,19 +126,15 @@ class Posterior:
     def scalars(self) -> dict[str, Tensor]:
         """Each number of a small model by name, [chain, draw]. Named coefficients stand in for raw weights."""
         tensors = {name: self.draws(name) for name in self.quantities if not name.startswith("precision/")}
-        if sum(tensor[0, 0].numel() for tensor in tensors.values()) < sum(
-            map(math.prod, self.target["parameters"].values())
-        ):
+        weights = sum(map(math.prod, self.target["parameters"].values()))
+        if sum(tensor[0, 0].numel() for tensor in tensors.values()) < weights:
             raw = [name for name in self.names if name.removeprefix("likelihood.log_") not in tensors]
             tensors = {name.removeprefix("network."): self.draws(name) for name in raw} | tensors
-        tensors = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in tensors.items()}
-        return {
-            label: column
-            for name, tensor in tensors.items()
-            for label, column in zip(
-                labels(name, tensor.shape[2:]), tensor.reshape(*tensor.shape[:2], -1).unbind(2), strict=True
-            )
-        }
+        columns: dict[str, Tensor] = {}
+        for name, tensor in tensors.items():
+            real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            columns |= zip(labels(name, real.shape[2:]), real.reshape(*real.shape[:2], -1).unbind(2), strict=True)
+        return columns
 
     def thinned(self, samples: int) -> "Posterior":
         """The same posterior with fewer samples: evenly spaced draws of every chain, up to the last.
@@ -166,23 +159,7 @@ class Posterior:
 
         self._check_not_empty()
         self._warn()
-        matching = Matching(self.runs[0], module)
-        fixed = {run: matching.fixed(run) for run in self.runs}
-        groups = [(fixed[run], matching.own(group)) for run in self.runs for group in run.states(self._draws)]
-        first, shared = matching.sampled[0], fixed[self.runs[0]]
-        differing = {n for each in fixed.values() for n, t in each.items() if not torch.equal(t, shared[n])}
-        samples = {
-            name: torch.cat(
-                [g[name] if name in g else f[name].expand(len(g[first]), *f[name].shape) for f, g in groups]
-            )
-            for name in sorted(differing.union(*(group for _, group in groups)))
-        }
-        own = matching.module.state_dict()
-        shared = {
-            name: tensor for name, tensor in shared.items() if not (name in samples or torch.equal(tensor, own[name]))
-        }
-        chosen, facts = checked_likelihood(self.runs[0], matching.module, likelihood), StepFacts.of(self.runs[0])
-        return PosteriorModule(matching.module, chosen, facts, matching.sampled, samples, shared, self.verdict)
+        return PosteriorModule(self.runs, self._draws, module, likelihood, self.verdict)
 
     def outputs(self, module: nn.Module, inputs: Any, *, progress: bool = True) -> Any:
         """The network's output in evaluation mode under each sample.
@@ -195,7 +172,6 @@ class Posterior:
         Returns:
             A tensor [chain, draw, *output shape], or the tuple, dict or `ModelOutput` of them that the network returns.
         """
-        self._warn()
         predictor = self._predictor(module, inputs, "outputs", None, progress)
         return results.for_each_draw(predictor, self.num_draws, results.output_of)
 
@@ -217,7 +193,6 @@ class Posterior:
             seed: Of the draws.
             progress: Show a progress bar, if it takes over two seconds.
         """
-        self._warn()
         predictor = self._predictor(module, inputs, "predict", likelihood, progress, seed)
         return results.for_each_draw(predictor, self.num_draws, results.new_targets)
 
@@ -244,7 +219,6 @@ class Posterior:
             A `ClassPrediction` if the likelihood is categorical or Bernoulli, and else a `NumberPrediction`. If the
                 loss has several heads, a tuple of them.
         """
-        self._warn()
         predictor = self._predictor(module, inputs, "predict", likelihood, progress)
         return results.predicted(predictor, quantiles, self.verdict)
 
@@ -259,7 +233,6 @@ class Posterior:
             likelihood: As for `predict`.
             progress: Show a progress bar, if it takes over two seconds.
         """
-        self._warn()
         return results.scored(self._predictor(module, data, "score", likelihood, progress))
 
     def log_likelihoods(self, module: nn.Module, data: Any, likelihood: LikelihoodLike | None = None) -> Tensor:
@@ -270,10 +243,8 @@ class Posterior:
             data: As for `score`.
             likelihood: As for `predict`.
         """
-        self._warn()
-        return -results.for_each_draw(
-            self._predictor(module, data, "score", likelihood), self.num_draws, results.nll_of
-        )
+        predictor = self._predictor(module, data, "score", likelihood)
+        return -results.for_each_draw(predictor, self.num_draws, results.nll_of)
 
     def to_arviz(
         self, module: nn.Module | None = None, data: Any = None, likelihood: LikelihoodLike | None = None
@@ -288,35 +259,22 @@ class Posterior:
             data: As for `score`.
             likelihood: As for `predict`.
         """
-        from arviz_base import from_dict
-
         self._warn()
-        # A slash would be read as a path in the tree.
-        groups = {"posterior": {n.replace("/", ":"): self.draws(n).numpy() for n in self.names + self.quantities}}
-        if module is None and (table := fitted_table(self.runs[0])):
-            if self.num_chains * self.num_draws * self.target["num_data"] <= MOST_POINTWISE:
-                module, data = table
-            else:
-                warnings.warn("The pointwise groups would be too large: call thinned() first.", stacklevel=2)
-        if module is not None:
-            predictor = self._predictor(module, data, "score", likelihood, False)
-            nll, new, targets = results.for_each_draw(predictor, self.num_draws, results.pointwise)
-            groups["log_likelihood"], groups["observed_data"] = {"y": -nll.numpy()}, {"y": targets[0, 0].numpy()}
-            groups["posterior_predictive"] = {"y": new.numpy()}
-        return from_dict(groups)
+        return data_tree(self, self._draws, module, data, likelihood)
 
     def _predictor(self, module: nn.Module, data: Any, purpose: Purpose, *options: Any) -> Predictor:
         self._check_not_empty()
+        self._warn(stacklevel=4)
         return Predictor(self.runs, self._draws, module, data, purpose, *options)
 
-    def _warn(self) -> None:
+    def _warn(self, stacklevel: int = 3) -> None:
         name = ", ".join(str(run.directory) for run in self.runs[:3]) + ", …" * (len(self.runs) > 3)
         if self.verdict == UNRELIABLE:
             reasons = " ".join(self.summary.get("warnings", []))
-            warnings.warn(f"The verdict on {name} is unreliable. {reasons}", VerdictWarning, stacklevel=3)
+            warnings.warn(f"The verdict on {name} is unreliable. {reasons}", VerdictWarning, stacklevel=stacklevel)
         if (temperature := self.target.get("temperature", 1)) not in (0, 1):
             message = f"{name} was sampled at temperature {temperature:g}, which is not the Bayesian posterior."
-            warnings.warn(message, VerdictWarning, stacklevel=3)
+            warnings.warn(message, VerdictWarning, stacklevel=stacklevel)
 
     def _column(self, key: str) -> Tensor:
         self._check_not_empty()

@@ -19,6 +19,7 @@ from sgmcmc.posterior.metrics import Mixture, class_probabilities
 
 GRID = torch.linspace(-9, 9, 129, dtype=torch.float64).sinh()  # In sds: fine at the centre, and very wide.
 PIECE = 2**17
+ERF_IS_ONE = {torch.float32: 4.0, torch.float64: 6.0}  # From here on, to the last digit.
 DRAWS = 8000  # For each target, from which the 5 % quantile has an error of about 0.02 sd.
 
 
@@ -164,21 +165,26 @@ class NormalAverage(NumberAverage):
             ((means - self._origin) / self._unit).to(kind),
             (self._unit * (2 * variances).rsqrt()).to(kind),
         )
-        rows, grid = max(1, PIECE // (len(means) * self._erf_sum[0].numel())), GRID.to(kind)
-        pieces = self._erf_sum.split(rows), offsets.split(rows, 1), slopes.split(rows, 1)
-        for total, offset, slope in zip(*pieces, strict=True):
+        # Most of the grid lies so far out that every sample's erf is ±1 there.
+        grid, reach = GRID.to(kind), ERF_IS_ONE[kind] / slopes
+        first, last = int((grid < (offsets - reach).min()).sum()), int((~(grid > (offsets + reach).max())).sum())
+        self._erf_sum[..., :first] -= len(means)
+        self._erf_sum[..., last:] += len(means)
+        grid, near = grid[first:last], self._erf_sum[..., first:last]
+        rows = max(1, PIECE // max(1, len(means) * near[0].numel()))
+        for total, offset, slope in zip(near.split(rows), offsets.split(rows, 1), slopes.split(rows, 1), strict=True):
             total += (grid - offset).mul_(slope).erf_().sum(0)
 
     def _quantiles(self) -> list[Tensor]:
         below = (self._erf_sum / self._mixture.count).add_(1).div_(2).clamp_(1e-15, 1 - 1e-15)
-        scores = torch.special.ndtri(below, out=below)
-        return [self._quantile(scores, level) for level in self.levels]
+        return [self._quantile(below, level) for level in self.levels]
 
-    def _quantile(self, scores: Tensor, level: float) -> Tensor:
+    def _quantile(self, below: Tensor, level: float) -> Tensor:
         """Interpolated on the normal scale, where a Gaussian's distribution function is a line."""
-        wanted = torch.special.ndtri(scores.new_tensor(level))
-        upper = (scores < wanted).sum(-1, keepdim=True).clamp(1, len(GRID) - 1)
-        low, high = scores.gather(-1, upper - 1), scores.gather(-1, upper)
+        upper = (below < level).sum(-1, keepdim=True).clamp(1, len(GRID) - 1)
+        low, high, wanted = map(
+            torch.special.ndtri, [below.gather(-1, upper - 1), below.gather(-1, upper), below.new_tensor(level)]
+        )
         share = ((wanted - low) / (high - low)).nan_to_num(0.5).clamp(0, 1)
         return (self._origin + self._unit * torch.lerp(GRID[upper - 1], GRID[upper], share)).squeeze(-1)
 

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from sgmcmc.batches import rows_in
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import Tensors, call_with, over_samples, seeded
+from sgmcmc.functional import call_with, in_groups, over_samples, seeded
 from sgmcmc.model.likelihoods import LikelihoodLike
 from sgmcmc.posterior.calls import Call
 from sgmcmc.posterior.matching import Matching, checked_likelihood
@@ -70,41 +70,49 @@ class Predictor:
         return self.once(lambda: function(self._first[0]))
 
     def once(self, function: Callable[[], Any]) -> Any:
+        """Under one of the samples."""
         with self._running():
             return call_with(self._route.module, self._stored, function)
 
     def blocks(self, results: int, held: int = 1) -> Iterator[list[Call]]:
-        """A sample returns `results` numbers for the first call, and so many are `held` for each of them."""
-        self._ratio = results / max(self._first[0].numbers(), 1)
+        """The calls, in blocks that fit in memory.
+
+        One sample returns `results` numbers for the first call, and the caller keeps `held` numbers for each of those.
+        """
+        self._results_per_input = results / max(self._first[0].numbers(), 1)
         total = self._length
         options = {"desc": "Predicting", "delay": QUIET_SECONDS, "leave": False, "disable": not self._progress}
         form = "{l_bar}{bar}| {elapsed}<{remaining}" if total else "{desc}: {n:.0f} batches, {elapsed}"
         with tqdm(total=total, bar_format=form, mininterval=0.5, **options) as self._bar:
-            block, size, self._share = [], 0.0, 0.0
+            block, size, self._batches_in_block = [], 0.0, 0.0
             for calls in self._batches:
                 for call in calls:
-                    pieces = call.pieces(1 + int(call.numbers() * self._ratio * held / BLOCK))
+                    pieces = call.pieces(1 + int(call.numbers() * self._results_per_input * held / BLOCK))
                     for piece in pieces:
                         block.append(piece)
-                        size += max(piece.numbers(), 1) * (1 + self._ratio * held)
-                        self._share += 0.999999 / (len(calls) * len(pieces))  # Rounding must not pass the total.
+                        size += max(piece.numbers(), 1) * (1 + self._results_per_input * held)
+                        self._batches_in_block += 0.999999 / (
+                            len(calls) * len(pieces)
+                        )  # Rounding must not pass the total.
                         if size >= BLOCK / 2:
                             yield block
-                            block, size, self._share = [], 0.0, 0.0
-            yield from [block] * bool(block)
+                            block, size, self._batches_in_block = [], 0.0, 0.0
+            if block:
+                yield block
 
     def under_samples(self, block: list[Call], function: Callable[[], Any]) -> Iterator[tuple[Reader, Any]]:
         """`function()`, which works on the block, stacked over a group of samples at a time."""
-        most = max(1, int(RESULTS / max(self._ratio * sum(call.numbers() for call in block), 1)))
-        rows = max(max(rows_in(call.inputs), int(call.numbers() * (1 + self._ratio)) // 32) for call in block)
+        most = max(1, int(RESULTS / max(self._results_per_input * sum(call.numbers() for call in block), 1)))
+        rows = max(
+            max(rows_in(call.inputs), int(call.numbers() * (1 + self._results_per_input)) // 32) for call in block
+        )
         for run in self._runs:
-            for group in map(self._matching.own, run.states(self._draws)):
-                for parts in zip(*(tensor[: self.samples].split(most) for tensor in group.values()), strict=True):
-                    samples: Tensors = dict(zip(group, parts, strict=True))
+            for stored in map(self._matching.own, run.states(self._draws)):
+                for samples in in_groups({name: tensor[: self.samples] for name, tensor in stored.items()}, most):
                     # Predictive draws repeat, and differ from group to group.
                     with self._running(self._seeds[next(self._groups)]):
                         results = over_samples(self._route.module, samples, self._fixed[run], function, rows)
-                    self._bar.update(self._share * len(parts[0]) / self.samples)
+                    self._bar.update(self._batches_in_block * len(next(iter(samples.values()))) / self.samples)
                     yield run, results
 
     def _calls(self, batch: Any) -> list[Call]:

@@ -26,15 +26,15 @@ def for_each_draw(predictor: Predictor, draws: int, function: Callable[[Call], A
     example, blocks = predictor.example(function), []
 
     def of_block(block: list[Call]) -> list[Tensor]:
-        return [joined(same) for same in _alike([tensors_in(function(call)) for call in block])]
+        return [joined(same) for same in _transposed([tensors_in(function(call)) for call in block])]
 
     for block in predictor.blocks(_numbers(example)):
         groups: dict[Reader, list[list[Tensor]]] = {}
         for run, results in predictor.under_samples(block, partial(of_block, block)):
             groups.setdefault(run, []).append(results)
-        runs = ([torch.cat(same).unflatten(0, (draws, -1)) for same in _alike(each)] for each in groups.values())
-        blocks.append([joined(same, 1).transpose(0, 1) for same in _alike(list(runs))])
-    return refilled(example, [joined(same, 2) for same in _alike(blocks)])
+        runs = ([torch.cat(same).unflatten(0, (draws, -1)) for same in _transposed(each)] for each in groups.values())
+        blocks.append([joined(same, 1).transpose(0, 1) for same in _transposed(list(runs))])
+    return refilled(example, [joined(same, 2) for same in _transposed(blocks)])
 
 
 def output_of(call: Any) -> Any:
@@ -71,7 +71,7 @@ def predicted(predictor: Predictor, levels: Sequence[float], verdict: str) -> An
     def summarised(block: list[Call], averages: list[Average], likelihood: Likelihood | None) -> list[Tensors]:
         if likelihood:
             return [averages[0].summarise(likelihood.distribution(joined([call.taken() for call in block])))]
-        heads = _alike([call.distributions() for call in block], len(averages))
+        heads = _transposed([call.distributions() for call in block], len(averages))
         parts = [list(map(average.summarise, same)) for average, same in zip(averages, heads, strict=True)]
         return [{name: joined([part[name] for part in same]) for name in same[0]} for same in parts]
 
@@ -84,7 +84,7 @@ def predicted(predictor: Predictor, levels: Sequence[float], verdict: str) -> An
             for average, values in zip(averages, results, strict=True):
                 average.add(values)
         blocks.append([average.result(verdict) for average in averages])
-    return _one_or_all([along_rows(same) for same in _alike(blocks)])
+    return _one_or_all([along_rows(same) for same in _transposed(blocks)])
 
 
 def scored(predictor: Predictor) -> dict[str, float]:
@@ -110,7 +110,7 @@ def scored(predictor: Predictor) -> dict[str, float]:
     return total.result()
 
 
-def _alike(lists: list[list[Any]], length: int | None = None) -> list[list[Any]]:
+def _transposed(lists: list[list[Any]], length: int | None = None) -> list[list[Any]]:
     """The first of each list, the second of each, and so on."""
     if len({*map(len, lists), length or len(lists[0])}) > 1:
         raise SettingError(

@@ -11,16 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from sgmcmc.batches import TARGET_KEYS, is_tuple, mapped, needed_arguments, tensors_in
+from sgmcmc.batches import INTEGER_PADDING, TARGET_KEYS, is_tuple, mapped, needed_arguments, tensors_in
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import eval_mode, in_pieces, moved_to, working_copy
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.likelihoods import Likelihood
 from sgmcmc.posterior.calls import Call, HeadsCall, LossCall, OutputCall
 from sgmcmc.posterior.step.facts import StepFacts
-from sgmcmc.posterior.step.runner import METHODS, LayerCall, Step, has_method
+from sgmcmc.posterior.step.hooks import has_method
+from sgmcmc.posterior.step.runner import METHODS, LayerCall, Step
 
-Purpose = Literal["outputs", "predict", "score", "judge"]  # The last is to score, or else to watch the loss.
+Purpose = Literal["outputs", "predict", "score", "judge"]  # To judge is to score, or failing that to watch the loss.
+LOSS_ROWS = 4  # In each batch whose loss stands in for a log-likelihood, where the loss shows none.
 NEEDS_LIKELIHOOD = (
     "A run stores no code, so predicting needs the likelihood: pass the module that was sampled, or likelihood= such "
     "as Categorical(), Normal(sigma) or your function."
@@ -37,7 +39,10 @@ def batches_of(data: Any, scored: bool) -> tuple[Iterable[Any], bool]:
 
 
 class Route:
-    """`module` is the one to put samples into. `first` is a batch, and `sampled` names the sampled parameters."""
+    """`first` is a batch, `sampled` names the sampled parameters, and `loaded` says that a loader makes the batches.
+
+    Samples must be put into the route's own `module`, which may be a copy. `obstacle` says why there are no scores.
+    """
 
     def __init__(
         self,
@@ -49,13 +54,8 @@ class Route:
         sampled: Collection[str],
         loaded: bool = True,
     ) -> None:
-        self.module, self.purpose, self.likelihood, self.facts, self._loaded = (
-            module,
-            purpose,
-            likelihood,
-            facts,
-            loaded,
-        )
+        self.module, self.purpose, self.likelihood, self.facts = module, purpose, likelihood, facts
+        self._loaded, self._loss_only = loaded, False
         self.scored = purpose in ("score", "judge")
         self.step: Step | None = None
         self.obstacle = ""
@@ -63,15 +63,15 @@ class Route:
         by_output = likelihood is not None or purpose == "outputs"
         by_forward = by_output and has_method(module, "forward")
         bare = hasattr(first, "dtype") and facts.kind != "tensor"
-        plain = bare or (is_tuple(first) and facts.prepares is False and (facts.kind or len(first) <= 2))
+        fits_forward = bare or (is_tuple(first) and facts.prepares is False and (facts.kind or len(first) <= 2))
         if by_forward and bare and facts.prepares:
             warnings.warn(
                 "training_step changes its inputs before it calls the network, and a bare tensor goes to forward as "
                 "it is. To have it changed in the same way, pass (x,).",
                 stacklevel=6,
             )
-        steps = has_method(module, METHODS[0]) and not (isinstance(module, BayesianModule) and not facts.kind)
-        if steps and not (by_forward and plain):
+        has_step = has_method(module, METHODS[0]) and not (isinstance(module, BayesianModule) and not facts.kind)
+        if has_step and not (by_forward and fits_forward):
             try:
                 self.step = self._working_step(working_copy(module).eval(), first, sampled, by_output)
                 self.module = self.step.module
@@ -86,12 +86,13 @@ class Route:
         """A large batch comes in pieces. `like` gives the calls of an earlier pass over the same data."""
         if not self.step:
             return self._by_forward(batch)
-        batch, labelled = self._whole(batch)
+        batch, labelled = self._completed(batch)
         parts = map(self.step.transferred, self._pieces(batch))
         return [next(like).on(part) if like else self._by_step(self.step, part, labelled) for part in parts]
 
     def _working_step(self, module: nn.Module, first: Any, sampled: Collection[str], by_output: bool) -> Step:
-        batch, labelled = self._whole(first)
+        """The training step, or failing that the validation step."""
+        batch, labelled = self._completed(first)
         batch, faults = self._pieces(batch)[0], {}
         for method in dict.fromkeys([self.facts.method or METHODS[0], *METHODS[1:]]):
             if not has_method(module, method):
@@ -110,11 +111,13 @@ class Route:
                 faults[method] = f"fails on these data ({type(error).__name__}: {error})"
         self.obstacle = "The module's " + ", and ".join(f"{method} {fault}" for method, fault in faults.items())
         if self.purpose == "judge" and not by_output and not faults[next(iter(faults))].startswith("fails"):
-            return Step(module, (), METHODS[0])
+            self._loss_only = True
+            return Step(module, sampled)
         cure = "" if by_output else f" {NEEDS_LIKELIHOOD}"
         raise SettingError(f"{self.obstacle}. Give it what it is trained on, with or without the targets.{cure}")
 
-    def _whole(self, batch: Any) -> tuple[Any, bool]:
+    def _completed(self, batch: Any) -> tuple[Any, bool]:
+        """As the step takes it, and whether its targets are real."""
         batch = mapped(lambda array: torch.tensor(array) if array.dtype.kind in "biuf" else array, batch, np.ndarray)
         if not self.scored:
             return self.facts.completed(batch)
@@ -126,12 +129,13 @@ class Route:
         tensors = tensors_in(batch)
         if not (self.facts.rows_first and tensors and all(t.shape[:1] == tensors[0].shape[:1] for t in tensors)):
             return [batch]
-        rows = min(len(in_pieces(tensor)[0]) for tensor in tensors)
-        rows = 4 if self.step and not self.step.sampled else max(1, len(tensors[0])) if self._loaded else rows
+        if self._loaded and not self._loss_only:
+            return [batch]
+        rows = LOSS_ROWS if self._loss_only else min(len(in_pieces(tensor)[0]) for tensor in tensors)
         return [mapped(lambda t, at=at: t[at : at + rows], batch) for at in range(0, len(tensors[0]), rows)]  # type: ignore[misc]
 
     def _by_step(self, step: Step, batch: Any, labelled: bool) -> Call:
-        if not step.sampled:
+        if self._loss_only:
             return LossCall(step, batch)
         if not self._network:
             if not (heads := step.heads(batch, labelled)):
@@ -151,9 +155,9 @@ class Route:
         if self.scored:
             targets = torch.as_tensor(_targets_in(batch), device=next(module.parameters()).device)
         call = OutputCall(module, self.likelihood, moved_to(module, inputs), targets, None, self.facts.scored_output)
-        if not (torch.is_tensor(call.inputs) and call.inputs.ndim and len(call.inputs)) or self._loaded:
-            return [call]
-        return call.pieces(len(in_pieces(call.inputs)))
+        has_rows = torch.is_tensor(call.inputs) and call.inputs.shape[:1] > (0,)
+        call.rows_first = has_rows and (self.facts.rows_first or not self.facts.kind)
+        return call.pieces(len(in_pieces(call.inputs))) if call.rows_first and not self._loaded else [call]
 
     def _takes(self, inputs: Any) -> bool:
         """Whether a tuple is the inputs alone."""
@@ -175,7 +179,7 @@ def inputs_in(module: nn.Module, batch: Any) -> Any:
 
 def _given_targets(head: Any) -> Tensor:
     masked = head.counted is not None and not head.targets.is_floating_point()
-    return head.targets.masked_fill(~head.counted, -100) if masked else head.targets
+    return head.targets.masked_fill(~head.counted, INTEGER_PADDING) if masked else head.targets
 
 
 def _targets_in(batch: Any) -> Any:

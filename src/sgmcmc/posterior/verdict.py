@@ -14,6 +14,7 @@ LEAST_ESS = 100
 R_HAT_ADVICE, R_HAT_PASS, R_HAT_ALARM = 1.01, 1.05, 1.2
 R_HAT_LOST = 1.5  # Beyond this, chains do not even approximate one law.
 FEW_CYCLES = 8
+_BEST = Mixing(*torch.tensor([1.0, torch.inf, torch.inf]))  # For a quantity that never varies.
 SEPARATE_MODES = (
     "each chain has settled in a mode of its own, so the modes' weights are unknown, and a longer run may not help. "
     "Give a prior whose support leaves only the mode that you mean"
@@ -82,9 +83,7 @@ class Judged:
         if r_hat.isnan().any():
             found.doubts.append("There are too few different draws to compute R-hat: keep 8 or more, and run longer.")
         elif self.diagnostics()["r_hat"] > R_HAT_ALARM and chains > 1:
-            cure = faster
-            if self._are_in_separate_modes(worst):
-                cure = SEPARATE_MODES
+            cure = SEPARATE_MODES if self._are_in_separate_modes(worst) else faster
             found.warnings.append(f"The chains disagree. {r_text}, above {R_HAT_ALARM}: {cure}.")
         elif r_hat[self.counted].quantile(0.75) > R_HAT_ALARM and self.are_parameters and not 1 < cycles < FEW_CYCLES:
             # Among many parameters the worst is high by chance; and few cycles are meant to differ.
@@ -128,6 +127,3 @@ class Judged:
             columns |= {"r_hat": self.mixing.r_hat, "ess": self.mixing.ess}
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         return {name: dict(zip(columns, row, strict=True)) for name, row in zip(self.names, rows, strict=True)}
-
-
-_BEST = Mixing(*torch.tensor([1.0, torch.inf, torch.inf]))

@@ -1,4 +1,4 @@
-"""Which rows a loader serves, how often and in what order. Each must count once, and a batch must be a fair sample."""
+"""Which rows a loader serves, how often and in what order. Each must count once."""
 
 import copy
 from collections import Counter
@@ -7,19 +7,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils import data as torch_data
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from sgmcmc.data.tensors import Batches
-from sgmcmc.errors import SettingError
 from sgmcmc.functional import seeded
-from sgmcmc.lightning.data.loaders import index_sampler, is_unshuffled, tensors_of
-from sgmcmc.lightning.data.rows import load_items
-
-BLOCKS = 8  # Of consecutive rows, which are compared to see whether the rows are sorted.
+from sgmcmc.lightning.data.loaders import index_sampler, is_divided_by_lightning, is_unshuffled
 
 
 @dataclass
@@ -27,7 +21,7 @@ class Coverage:
     rows: Sequence[int]  # Those that are trained on, over all ranks. Empty if the loader does not show them.
     batch_size: float | None = None  # The mean, in one process.
     order: Sequence[int] | None = None  # If it is the same in every epoch.
-    reweighted: str | None = None
+    reweighted: str | None = None  # What makes some rows count more than others, if anything does.
 
 
 def coverage_of(loader: Any) -> Coverage:
@@ -44,7 +38,8 @@ def coverage_of(loader: Any) -> Coverage:
     if type(sampler) is torch_data.RandomSampler:
         return Coverage(range(len(sampler.data_source)), size)
     if type(sampler) is torch_data.DistributedSampler:
-        return Coverage(whole, size, whole if is_unshuffled(loader) else None)
+        rows = range(len(sampler.dataset))  # type: ignore[arg-type]
+        return Coverage(rows, size, rows if is_unshuffled(loader) else None)
     if isinstance(sampler, torch_data.WeightedRandomSampler):
         return Coverage(whole, size, reweighted="A WeightedRandomSampler" if sampler.weights.diff().any() else None)
     if type(sampler) is torch_data.SequentialSampler:
@@ -71,56 +66,10 @@ def _observed(loader: DataLoader, sampler: Any, batch_size: int | None) -> Cover
     order = epochs[0] if epochs[0] == epochs[1] else None
     if len(set(first.values())) > 1:
         return Coverage(whole, size, reweighted=f"{name}, which serves some rows more often than others,")
-    if len(first) < len(whole) and torch.distributed.is_initialized() and not batch_size:
+    if len(first) < len(whole) and torch.distributed.is_initialized() and not is_divided_by_lightning(loader):
         return Coverage([], size)  # It may be one rank's share.
     if first.keys() == second.keys():
         return Coverage(sorted(first), size, order)
     if len(whole) - len(first) < size:  # It drops a short last batch.
         return Coverage(whole, size)
     return Coverage(whole, size, reweighted=f"{name}, which picks {len(first):,} of {len(whole):,} rows in an epoch,")
-
-
-def refuse_sorted(loader: DataLoader, order: Sequence[int], step_rows: float) -> None:
-    """An analysis of variance of each column, between stretches of the epoch that are a step long or more."""
-    blocks = min(BLOCKS, round(len(order) / step_rows))
-    if blocks < 2:
-        return
-    places, columns = _columns(loader, order)
-    columns = columns[:, np.isfinite(columns).all(0) & (columns.std(0) > 0)]
-    block = places * blocks // len(order)
-    standard = (columns - columns.mean(0)) / columns.std(0)
-    between = sum(standard[block == which].sum(0) ** 2 / (block == which).sum() for which in np.unique(block))
-    # A row's own number is sorted, but it is no datum.
-    numbering = (np.diff(columns, axis=0) == np.diff(np.asarray(order)[places])[:, None]).all(0)
-    if np.any(between * ~numbering > 24 + 6 * (blocks - 1)):  # Chance gives about blocks − 1.
-        raise SettingError(
-            "The loader does not shuffle, and its rows are sorted or grouped: one stretch of the epoch differs from "
-            "another far more than chance allows. The chain would follow each stretch in turn. Pass shuffle=True."
-        )
-
-
-def _columns(loader: DataLoader, order: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Evenly spaced places in the epoch, and the numbers of the rows there. A large tensor stands as its mean."""
-
-    def numbers(item: Any) -> list[np.ndarray]:
-        leaves = tree_leaves(dict(item) if hasattr(item, "keys") else item)
-        kept = [leaf for leaf in leaves if isinstance(leaf, int | float | np.number | np.ndarray | torch.Tensor)]
-        tensors = [torch.as_tensor(leaf) for leaf in kept if getattr(getattr(leaf, "dtype", 0), "kind", "f") in "fiub"]
-        return [tensor.detach().to_dense().cpu().double().flatten().numpy() for tensor in tensors]
-
-    with seeded(0):
-        size = sum(map(len, numbers(load_items(loader.dataset, [order[0]])[0])))
-        count = min(len(order), max(64, min(4096 if tensors_of(loader) else 512, 2**22 // max(size, 1))))
-        places = np.linspace(0, len(order) - 1, count).astype(int)
-        items = [numbers(item) for item in load_items(loader.dataset, [order[place] for place in places])]
-    if len({len(item) for item in items}) > 1:  # Lists of different lengths.
-        items = [[np.concatenate([np.zeros(1), *item]).mean(keepdims=True), *item[-1:]] for item in items]
-    fields = [
-        np.stack(field) if {len(x) for x in field} == {len(field[0])} and len(field[0]) <= 64 else _means(field)
-        for field in zip(*items, strict=False)
-    ]
-    return places, np.concatenate([np.zeros((count, 0)), *fields], 1)
-
-
-def _means(field: Sequence[np.ndarray]) -> np.ndarray:
-    return np.array([[values.sum() / max(len(values), 1)] for values in field])

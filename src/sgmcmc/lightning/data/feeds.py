@@ -3,21 +3,20 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from pytorch_lightning.utilities.data import extract_batch_size
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from sgmcmc.batches import tensors_in
 from sgmcmc.data.tensors import Batches
 from sgmcmc.errors import SettingError
 from sgmcmc.functional import seeded
 from sgmcmc.lightning import private
 from sgmcmc.lightning.data.coverage import Coverage
 from sgmcmc.lightning.data.loaders import tensors_of
-from sgmcmc.lightning.data.rows import load_items, rows_of
-from sgmcmc.lightning.loss.origins import tensors_in
-from sgmcmc.lightning.own_step import Batch
+from sgmcmc.lightning.data.rows import Batch, guessed_rows, load_items, rows_of
 
 MOST_BYTES = 2**31  # Of batches that are held in memory.
 
@@ -36,13 +35,6 @@ class Feed:
 
     def groups(self, size: int) -> list[list[int]]:
         return [list(range(start, min(start + size, self.units))) for start in range(0, self.units, size)]
-
-
-def rows_in(batch: Any) -> int:
-    try:
-        return extract_batch_size(batch)
-    except Exception:  # It has no tensor, so batches count equally.
-        return 1
 
 
 def bytes_in(batch: Batch) -> int:
@@ -81,7 +73,7 @@ def feed_of_batches(trainer: Any, most: int, seed: int) -> Feed:
             def load(places: list[int]) -> Batch:
                 return Batch(loader.collate_fn(load_items(loader.dataset, lists[places[0]])), sizes[places[0]])
         else:
-            batches = _held(islice(private.batches_of(trainer, independent_copy), limit))
+            batches = _held(islice(_served(trainer), limit))
             sizes = [batch.rows for batch in batches]
 
             def load(places: list[int]) -> Batch:
@@ -108,11 +100,24 @@ def independent_copy(loader: Any) -> Any:
     return other
 
 
-def _held(served: Iterable[Any]) -> Sequence[Batch]:
+def _served(trainer: Any) -> Iterable[Batch]:
+    loader = trainer.train_dataloader
+    if not (isinstance(loader, DataLoader) and loader.batch_size):
+        return (Batch(data, guessed_rows(data)) for data in private.batches_of(trainer, independent_copy))
+    counting = independent_copy(loader)
+    counting.collate_fn = partial(_counted, loader.collate_fn)
+    return counting
+
+
+def _counted(collate: Callable[[Any], Any], items: list[Any]) -> Batch:
+    return Batch(collate(items), len(items))
+
+
+def _held(served: Iterable[Batch]) -> Sequence[Batch]:
     batches, total = [], 0
-    for data in served:
-        batches.append(Batch(data, rows_in(data)))
-        if (total := total + bytes_in(batches[-1])) > MOST_BYTES:
+    for batch in served:
+        batches.append(batch)
+        if (total := total + bytes_in(batch)) > MOST_BYTES:
             raise SettingError(
                 f"This sampler reads the data in its own order, and the stream is over {MOST_BYTES / 1e9:.1f} GB, too "
                 "much to hold. Give the Dataset a __getitem__, or use sghmc without control variates."

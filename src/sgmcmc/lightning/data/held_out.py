@@ -1,12 +1,12 @@
 """The batches on which a run is scored and judged."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler
 
 from sgmcmc.data.tensors import Split, TensorData, shuffled_rows
 from sgmcmc.functional import seeded
@@ -44,24 +44,30 @@ class _First:
 
 
 def _first(loaders: Any) -> Any:
-    items = (
-        list(loaders.values()) if isinstance(loaders, Mapping) else loaders if isinstance(loaders, list | tuple) else []
-    )
-    if items and isinstance(items[0], DataLoader):
-        return items[0]
-    # An iterator would be used up before Lightning's own validation.
-    return None if isinstance(loaders, Iterator) or (isinstance(loaders, list | tuple) and not items) else loaders
+    """Of one loader, or a list or dict of them."""
+    if isinstance(loaders, Mapping | list | tuple):
+        first = next(iter(loaders.values() if isinstance(loaders, Mapping) else loaders), None)
+        return first if first is None or isinstance(first, DataLoader) else loaders  # Or they are batches.
+    return None if isinstance(loaders, Iterator) else loaders  # It would be used up before Lightning's validation.
 
 
 def _in_order(loader: Any) -> Any:
+    """A loader of the same rows that serves them in the same order every time."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return loader
     options: dict[str, Any] = {"collate_fn": loader.collate_fn, "num_workers": loader.num_workers}
-    if loader.batch_size:
-        sampler = index_sampler(loader)
-        rows = sorted(sampler.indices) if isinstance(sampler, SubsetRandomSampler) else None
-        return DataLoader(loader.dataset, loader.batch_size, sampler=rows, drop_last=False, **options)
     with seeded(0):
+        if loader.batch_size:
+            return DataLoader(loader.dataset, loader.batch_size, sampler=_rows_served(loader), **options)
         if loader.batch_sampler is None:  # The items are batches already.
             return DataLoader(loader.dataset, None, sampler=list(loader.sampler), **options)
         return DataLoader(loader.dataset, batch_sampler=list(loader.batch_sampler), **options)
+
+
+def _rows_served(loader: Any) -> Sequence[Any]:
+    sampler = index_sampler(loader)
+    if isinstance(sampler, RandomSampler):
+        return range(len(sampler.data_source))
+    if isinstance(sampler, DistributedSampler | WeightedRandomSampler):  # An epoch shows only some of their rows.
+        return range(len(loader.dataset))
+    return sorted(islice(sampler, len(loader.dataset)))

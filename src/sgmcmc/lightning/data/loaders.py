@@ -1,5 +1,6 @@
 """What can be learned from the user's loaders: their order, and whether their data are plain tensors."""
 
+from collections.abc import Sized
 from typing import Any
 
 import torch
@@ -8,13 +9,16 @@ from torch.utils.data import DataLoader
 
 from sgmcmc.data.tensors import Batches, Split, checksum
 
-_WHOLE_SAMPLERS = (torch_data.RandomSampler, torch_data.SequentialSampler, torch_data.DistributedSampler)
-
 
 def index_sampler(loader: DataLoader) -> Any:
     """The sampler that really picks the rows, inside any batch sampler or Lightning's DDP wrapper."""
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+
+
+def is_divided_by_lightning(loader: DataLoader) -> bool:
+    """Whether Lightning shares out among the ranks what the user's sampler serves, which is then all the rows."""
+    return index_sampler(loader) is not getattr(loader.batch_sampler, "sampler", loader.sampler)
 
 
 def is_unshuffled(loader: Any) -> bool:
@@ -28,7 +32,7 @@ def tensors_of(loader: Any) -> list[torch.Tensor] | None:
     """The tensors behind a plain DataLoader of a TensorDataset, or of a Subset of one."""
     if type(loader) is not DataLoader or not loader.batch_size or loader.collate_fn is not torch_data.default_collate:
         return None
-    if type(loader.sampler) not in _WHOLE_SAMPLERS:
+    if not _serves_every_row(loader):
         return None
     dataset, subsets = loader.dataset, []
     while type(dataset) is torch_data.Subset:
@@ -40,6 +44,14 @@ def tensors_of(loader: Any) -> list[torch.Tensor] | None:
     for rows in reversed(subsets):
         tensors = [tensor[rows] for tensor in tensors]
     return tensors
+
+
+def _serves_every_row(loader: Any) -> bool:
+    """Even torch's plain samplers may have been made for a shorter list than the data set."""
+    if type(loader.sampler) is torch_data.DistributedSampler:
+        return len(loader.sampler.dataset) == len(loader.dataset)  # type: ignore[arg-type]
+    is_plain = type(loader.sampler) in (torch_data.RandomSampler, torch_data.SequentialSampler)
+    return is_plain and isinstance(loader.dataset, Sized) and len(loader.sampler.data_source) == len(loader.dataset)
 
 
 def as_split(loader: Any) -> Split | None:

@@ -9,8 +9,12 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+from torch import Tensor
+
 from sgmcmc.lightning.loss.graph import RESHAPES, SIZES, Node, Part, inputs, kind, parts_of
 from sgmcmc.lightning.loss.origins import Origins
+from sgmcmc.lightning.loss.structure import Structure, all_close
+from sgmcmc.lightning.loss.terms import is_likelihood
 
 _ERRORS = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 _LOG_PROBABILITIES = ("Logsumexp", "Softplus", "LogSigmoid")
@@ -20,15 +24,12 @@ Powers = dict[tuple[Node, bool], float]  # A product's factors: each node, or if
 
 
 class Summand(NamedTuple):
-    """`least` is the weight that it has in a density, where its form shows that.
-
-    One number that is added to many terms has all their `weight`, and `share` is the part that one of them gives.
-    """
+    """One of the things that a written-out density adds up, such as its square or its log σ."""
 
     part: Part
     weight: float
-    least: float | None
-    share: float
+    least: float | None  # The smallest weight that it can have in a density, where its form shows that.
+    share: float  # A number that is added to n terms has the weight of all n, and a share of 1 / n.
     terms: float
     sign: int
 
@@ -37,8 +38,28 @@ class Summand(NamedTuple):
         return self.part.node
 
 
-def summands(part: Part, weight: float, origins: Origins) -> list[Summand]:
-    """Of terms that have this `weight` in the log-likelihood as it was read."""
+def seems_scaled(structure: Structure, parts: list[Part], targets: dict[int, Tensor | None], origins: Origins) -> bool:
+    """Whether the parts that write a density out have been divided or multiplied by a constant."""
+    heads = [head for head in structure.heads if head.pooled or head.copies == 1]
+    written = [(i, head) for head in heads for i in head.uses if not is_likelihood(parts[i], origins)]
+    found = [each for i, head in written for each in _summands(parts[i], head.own_factors[i].of(parts[i]), origins)]
+    # Parts with no target are pieces of one density, which must keep their proportions.
+    pieces = [head.divisor(parts) for i, head in written if targets[i] is None and not is_error(parts[i].node)]
+    has_normaliser = len(structure.divisor_per_term) + len(structure.switched_off) < len(parts)
+    if not found:
+        return False
+    others = [
+        part
+        for index, part in enumerate(parts)
+        if index not in structure.divisor_per_term and index not in structure.switched_off
+    ]
+    divisor = written[0][1].divisor(parts)
+    normalisers = [each for part in others for each in _summands(part, part.weight * divisor, origins)]
+    return _is_divided(found, has_normaliser) or _is_multiplied(found, normalisers, origins) or not all_close(pieces)
+
+
+def _summands(part: Part, weight: float, origins: Origins) -> list[Summand]:
+    """What a part adds up. `weight` is that of its terms in the log-likelihood."""
     is_sum = kind(part.node) in ("Add", "Sub", "Rsub")
     found = []
     for inner in parts_of(part.node, origins.device, "Mean", down_to=origins.likelihoods) if is_sum else [part]:
@@ -51,7 +72,7 @@ def summands(part: Part, weight: float, origins: Origins) -> list[Summand]:
     return found
 
 
-def is_scaled(found: list[Summand], has_normaliser: bool) -> bool:
+def _is_divided(found: list[Summand], has_normaliser: bool) -> bool:
     """`has_normaliser` says that the loss has one more part, outside these."""
     others = [summand.weight for summand in found if summand.least is None]
     if not (others or has_normaliser or any(summand.least == 1 and kind(summand.node) != "Abs" for summand in found)):
@@ -66,7 +87,7 @@ def is_scaled(found: list[Summand], has_normaliser: bool) -> bool:
     return len(others) == len(found) and heaviest < _SLACK and not halves
 
 
-def is_multiplied(found: list[Summand], normalisers: list[Summand], origins: Origins) -> bool:
+def _is_multiplied(found: list[Summand], normalisers: list[Summand], origins: Origins) -> bool:
     """`normalisers` are the loss's other parts."""
     if _normalising_power([*found, *normalisers], origins) > 1 / _SLACK:
         return True

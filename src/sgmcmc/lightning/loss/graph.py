@@ -21,7 +21,7 @@ _LINEAR = RESHAPES | _SELECTIONS | {"Sum", "Mean", "Neg", "Add", "Sub", "Rsub", 
 NEGATIVE_LOGS = {"NllLoss", "NllLoss2D", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits", "CtcLoss"}
 SIZES = {"Pow", "Abs", "LinalgVectorNorm"}
 LOGS = {"Log", "Log1P", "LogSigmoid", "Softplus"}
-LEVEL = -1  # In place of a depth: the one value that a tensor of weights has, besides zero.
+LEVEL = -1  # In place of a depth, for a factor that is the one non-zero value in a tensor of weights.
 MEAN, SUM = 1, 2  # torch's codes for a loss's reduction.
 
 
@@ -44,11 +44,11 @@ class Part:
     averaged: float = 1  # How many numbers the means on the path divide by.
     reduction: str | None = None  # The one that leaves a single number: "Sum" or "Mean".
     sign: int = 1
-    learned_scale: bool = False
+    learned_scale: bool = False  # It is multiplied or divided by something that has a gradient.
     weights: Tensor | None = None  # Masks and other constant tensors. None stands for ones.
-    mask_sizes: tuple[int, ...] = ()
+    mask_sizes: tuple[int, ...] = ()  # The non-zero elements of each of those.
     count: int = 0  # Terms whose weight is not zero.
-    uneven: bool = False
+    uneven: bool = False  # The weights that are not zero differ.
     soft_labels: Tensor | None = None
     multiplier: Tensor | None = None  # The constant tensor that is nearest to the terms.
     counts: Tensor | None = None  # Labels that stand for several trials each, with the classes last.
@@ -70,6 +70,7 @@ class Part:
 
 
 def kind(node: Node) -> str:
+    """The operation's name, such as "Mean" for MeanBackward0."""
     name = type(node).__name__.partition("Backward")[0]
     return "LogSoftmax" if name == "Log" and _softmax_below(node) else name
 
@@ -114,7 +115,7 @@ def parts_of(
     parts, waiting = [], [Part((root,), _shape(root, 0), reduction=reduction)]
     while waiting:
         part = waiting.pop()
-        if part.node not in (down_to or ()) and (below := _step_down(part, device, opening=down_to is not None)):
+        if part.node not in (down_to or ()) and (below := _step_down(part, device, into_densities=down_to is not None)):
             waiting += reversed(below)
         else:
             parts.append(_with_terms(part, device))
@@ -126,10 +127,11 @@ def _shape(node: Node, output: int) -> torch.Size:
 
 
 def _signed(saved: int) -> int:
+    """Autograd hands back a saved negative integer as an unsigned one."""
     return saved - 2**64 if saved >= 2**63 else saved
 
 
-def _step_down(part: Part, device: torch.device, opening: bool) -> list[Part]:
+def _step_down(part: Part, device: torch.device, into_densities: bool) -> list[Part]:
     """The parts one operation further down; none if this operation computes the terms."""
     node, name = part.node, kind(part.node)
     if name == "Index" and all(index is None or index.dtype == torch.bool for index in node._saved_indices):
@@ -141,7 +143,7 @@ def _step_down(part: Part, device: torch.device, opening: bool) -> list[Part]:
     elementwise = bool(part.reduction and part.shape)
     if name in ("Mul", "Div"):
         return _product(part, below, elementwise)
-    if name in ("Add", "Sub", "Rsub") and elementwise and not (opening or is_log_probability(node)):
+    if name in ("Add", "Sub", "Rsub") and elementwise and not (into_densities or is_log_probability(node)):
         single = [child.node for child in below.values() if child.shape.numel() == 1 < part.shape.numel()]
         if not any(leads_to(child, SIZES) for child in single):
             return []  # A density that is written out, such as exp(z) − y·z, with no penalty added to it.

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sgmcmc.batches import tensors_in
 from sgmcmc.lightning.loss.graph import Node
 from sgmcmc.lightning.loss.identities import FIRST_ID, broadcasts, derived_ids, is_id, places_beyond
 
@@ -36,21 +37,12 @@ _LIKELIHOODS = {
 _ERRORS = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif hasattr(value, "__dict__") and not callable(value) and not isinstance(value, list | tuple):
-        value = [field for field in vars(value).values() if isinstance(field, Tensor | Mapping)]
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
-
-
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _stored(tensor: Tensor) -> int:
+def _unbroadcast_size(tensor: Tensor) -> int:
+    """The number of elements, without those that broadcasting repeats."""
     return math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
 
 
@@ -76,18 +68,22 @@ class Origins(TorchFunctionMode):
         self.from_batch: set[Node] = set()
         self.likelihoods: set[Node] = set()  # Computed by a function that is known to give a log-likelihood.
         self.made_up: set[Node] = set()  # Computed by a loss function whose targets are no data.
-        self.targets: dict[Node, Tensor] = {}
-        self.sizes_asked: set[int] = set()
-        self.totals: list[float] = []  # Of masks.
-        self._ids, self._dependent, self._invented, self._totals = (WeakIdKeyDictionary() for _ in range(4))
+        self.targets: dict[Node, Tensor] = {}  # The id of the target behind each element of a result.
+        self.sizes_asked: set[int] = set()  # What `numel` has returned.
+        self.totals: list[float] = []  # The sums of masks.
+        # What is known of each tensor.
+        self._ids = WeakIdKeyDictionary()
+        self._dependent = WeakIdKeyDictionary()  # Computed from the batch.
+        self._invented = WeakIdKeyDictionary()  # Computed only by these factories, such as "zeros" or "randn".
+        self._totals = WeakIdKeyDictionary()  # Computed from this sum of a mask.
         self._scores = WeakIdKeyDictionary()  # Functions of a prediction and data, beyond their sum or difference.
         self._features = WeakIdKeyDictionary()  # Of frozen layers: too many to hash.
         self._next = FIRST_ID
         self._rows: int | None = None
-        self._python_data = False
+        self._python_data = False  # Whether some data are outside tensors, and may be made into one later.
 
     def mark(self, data: Any, rows: int | None = None) -> None:
-        """`rows` is given once they are collated."""
+        """Say that these tensors are data. `rows` is their number, once they are collated."""
         self._rows = rows
         self._python_data = not all(isinstance(leaf, Tensor) for leaf in tree_leaves(data))
         with torch._C.DisableTorchFunction():
@@ -96,6 +92,11 @@ class Origins(TorchFunctionMode):
                 self._dependent[tensor] = True
                 if tensor not in self._ids and tensor.layout == torch.strided:
                     self._ids[tensor] = self._fresh(tensor)
+
+    def mark_copies(self, tensors: list[Tensor]) -> None:
+        """Each of these holds one datum, repeated along its first axis. Call this before `mark`."""
+        for tensor in tensors:
+            self._ids[tensor] = self._fresh(tensor[:1]).expand(tensor.shape)
 
     def depends_on_batch(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value in self._dependent
@@ -123,8 +124,8 @@ class Origins(TorchFunctionMode):
         if not factories and all(operand in self._invented for operand in operands):
             factories = {factory for operand in operands for factory in self._invented[operand]}
         # Data may also arrive as Python values, such as text that the step tokenises.
-        arriving = self._python_data and name in ("tensor", "as_tensor") and not operands and outputs[0].ndim > 0
-        dependent = not factories and (arriving or any(operand in self._dependent for operand in operands))
+        from_python = self._python_data and name in ("tensor", "as_tensor") and not operands and outputs[0].ndim > 0
+        dependent = not factories and (from_python or any(operand in self._dependent for operand in operands))
         moved = self._moved(func, args, kwargs) if name in _MOVES and dependent else None
         for index, output in enumerate(outputs):
             if factories:
@@ -135,7 +136,7 @@ class Origins(TorchFunctionMode):
                     self._ids[output] = moved[index]
                     if operands[0] in self._scores:
                         self._scores[output] = True
-                elif arriving:  # With no axis of rows it may be a constant, and copies of that mean nothing.
+                elif from_python:  # With no axis of rows it may be a constant, and copies of that mean nothing.
                     per_row = self._rows is None or self._rows in output.shape
                     self._ids[output] = self._fresh(output) if per_row else _no_ids(output)
                 elif not output.requires_grad:
@@ -144,7 +145,7 @@ class Origins(TorchFunctionMode):
                     self._ids[output] = ids
                 self._dependent[output] = True
             if output.grad_fn:
-                self._note(name, output, operands)
+                self._note_node(name, output, operands)
             elif dependent and not output.ndim:
                 self._note_total(name, output, operands)
         return result
@@ -156,7 +157,8 @@ class Origins(TorchFunctionMode):
         elif known := [self._totals[operand] for operand in operands if operand in self._totals]:
             self._totals[output] = known[0]
 
-    def _note(self, name: str, output: Tensor, operands: list[Tensor]) -> None:
+    def _note_node(self, name: str, output: Tensor, operands: list[Tensor]) -> None:
+        """Record what is known of a result under its node, by which the loss's graph is read."""
         node, ids = output.grad_fn, self._ids.get(output)
         caller = sys._getframe(2)
         if caller.f_code.co_name == "log_prob":
@@ -231,7 +233,7 @@ class Origins(TorchFunctionMode):
         if weights and scaling:
             operands = [operand for operand in operands if operand.requires_grad]
         known = [(operand, self._ids[operand]) for operand in operands if self._has_ids(operand)]
-        known.sort(key=lambda pair: (-_stored(pair[1]), pair[0].requires_grad != scaling))
+        known.sort(key=lambda pair: (-_unbroadcast_size(pair[1]), pair[0].requires_grad != scaling))
         scores = [operand for operand in operands if operand in self._scores]
         scores += [operand for operand in operands if "sub" in name and self._is_unseen_data(operand, output)]
         if scores and not all(operand.requires_grad for operand, _ in known):
@@ -253,7 +255,7 @@ class Origins(TorchFunctionMode):
     def _is_unseen_data(self, operand: Tensor, output: Tensor) -> bool:
         """Such as targets that came through NumPy."""
         seen = operand.requires_grad or operand in self._dependent or operand in self._invented
-        return not seen and _is_dense(operand) and _stored(operand) == output.numel() > 1
+        return not seen and _is_dense(operand) and _unbroadcast_size(operand) == output.numel() > 1
 
     def _fresh(self, tensor: Tensor) -> Tensor:
         start, self._next = self._next, self._next + tensor.numel()

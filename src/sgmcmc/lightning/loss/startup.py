@@ -2,15 +2,11 @@
 
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from sgmcmc.compat import overrides
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import seeded
-from sgmcmc.lightning.data.coverage import Coverage
-from sgmcmc.lightning.data.rows import Rows, rows_of
+from sgmcmc.lightning.data.rows import Rows
+from sgmcmc.lightning.loss.likelihood_check import check_likelihood
 from sgmcmc.lightning.loss.reading import Reading
-from sgmcmc.lightning.loss.scoring import check_likelihood
 from sgmcmc.lightning.loss.trial import Trial
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.model.likelihoods import likelihood_of
@@ -25,14 +21,6 @@ def has_own_loss(module: Any) -> bool:
     )
 
 
-def loader_rows(loader: Any, coverage: Coverage, settings: Settings) -> Rows | None:
-    """None where the loss must be tried on the first batch that is served."""
-    if settings.num_data and isinstance(getattr(loader, "dataset", None), IterableDataset):
-        return None  # A stream may not start again.
-    with seeded(0):
-        return rows_of(loader, coverage.rows, max(1, round(coverage.batch_size or 1)))
-
-
 def inspect_loss(
     trainer: Any, module: Any, rows: Rows, size: int, settings: Settings, resident: bool = False
 ) -> Reading | None:
@@ -45,8 +33,8 @@ def inspect_loss(
     except SettingError:
         raise
     except Exception as error:
-        halved = any(p.requires_grad and p.element_size() < 4 for p in module.parameters())  # The run refuses it.
-        if settings.num_data or halved or not own:
+        # Weights in half precision are refused later, with a better message.
+        if settings.num_data or not own or any(p.requires_grad and p.element_size() < 4 for p in module.parameters()):
             return None
         raise SettingError(
             f"The loss's terms could not be counted, because a trial of training_step failed ({type(error).__name__}: "
@@ -56,7 +44,7 @@ def inspect_loss(
     own_prior = getattr(module, "prior", None)
     has_prior = isinstance(own_prior, Prior) or (isinstance(module, BayesianModule) and own_prior is not None)
     others = settings.prior is not None or has_prior or log_prior_methods(module)
-    if reading and reading.rule.penalties and others:
+    if reading and reading.structure.penalties and others:
         name = "Sampler(prior=)" if settings.prior else "the module's prior"
         raise SettingError(f"There are two priors, the penalty in the training loss and {name}: remove one.")
     if likelihood:

@@ -1,7 +1,7 @@
 """Calls of a module's training_step that leave no trace, on rows of our choosing."""
 
-import inspect
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from sgmcmc.batches import tensors_in
 from sgmcmc.functional import seeded, uncompiled, working_copy
 from sgmcmc.lightning import private
 from sgmcmc.lightning.data.rows import Rows
-from sgmcmc.lightning.loss.origins import Origins, tensors_in
+from sgmcmc.lightning.loss.origins import Origins
+from sgmcmc.posterior.step.hooks import ignore, loss_in, run_start_hooks, step_of
+
+REPEATS = 8  # Of one batch, to meet a branch that is taken at random.
 
 
 class Trial:
@@ -34,6 +38,8 @@ class Trial:
         items = rows.load(indices)
         if origins and not rows.transferred and type(items) is list:
             items = [_with_own_tensors(item) for item in items]
+            for tensors in map(tensors_in, items if rows.repeated else []):
+                origins.mark_copies([tensor for place, tensor in enumerate(tensors) if place in rows.repeated])
         with origins or nullcontext():
             if origins:
                 origins.mark(items)
@@ -47,28 +53,40 @@ class Trial:
     def hook_edits(self, batch: Any) -> bool:
         """Whether the module's on_train_batch_start changes this batch, and so is a part of its step."""
         before = [(tensor, tensor._version) for tensor in tensors_in(batch)]
-        with seeded(0), suppress(AttributeError):  # It needs what an earlier hook sets up.
-            self.module.on_train_batch_start(batch, 0)
-        return [(id(t), t._version) for t in tensors_in(batch)] != [(id(t), version) for t, version in before]
+        for seed in range(REPEATS):
+            with seeded(seed), suppress(AttributeError):  # It needs what an earlier hook sets up.
+                self.module.on_train_batch_start(batch, 0)
+            if [(id(t), t._version) for t in tensors_in(batch)] != [(id(t), version) for t, version in before]:
+                return True
+        return False
+
+    def carries_state(self, rows: Rows) -> bool:
+        """Whether a batch's loss depends on the batch before it, other than through buffers, which each chain has."""
+        batch, other = rows.indices[: rows.batch_size], rows.indices[-rows.batch_size :][::-1]
+        stored = self.module.state_dict().keys()
+        buffers = {n: b.clone() for n, b in self.module.named_buffers() if n in stored and b.layout == torch.strided}
+        losses = []
+        for indices in (other, batch, batch):
+            for name, value in buffers.items():
+                self.module.get_buffer(name).data = value.clone()
+            loss = self.loss(rows, indices)
+            losses.append(math.nan if loss is None else loss.item())
+        return abs(losses[1] - losses[2]) > 1e-5 * (1 + abs(losses[1]))
 
     def loss(self, rows: Rows, indices: list[int], seed: int = 0, origins: Origins | None = None) -> Tensor | None:
         with self.running(seed):
             batch = self.batch(rows, indices, origins)
-            arguments = (batch, seed)[: len(inspect.signature(self.module.training_step).parameters)]
             try:
                 with origins or nullcontext():
-                    output = self.module.training_step(*arguments)
+                    loss = loss_in(step_of(self.module)(batch, seed))
             except (AttributeError, TypeError):
                 if self._started:
                     raise
-                self._started = True  # The step may need what the module's own hooks are about to set up.
+                self._started = True
                 before = dict(vars(self.module))
-                self.module.on_train_start()
-                self.module.on_train_epoch_start()
-                self.module.on_train_batch_start(batch, 0)
+                run_start_hooks(self.module, batch)
                 self.prepared = {name: value for name, value in vars(self.module).items() if before.get(name) is None}
                 return self.loss(rows, indices, seed, origins)
-        loss = output["loss"] if isinstance(output, Mapping) else output
         return loss if loss is not None and loss.grad_fn else None
 
 
@@ -76,7 +94,3 @@ def _with_own_tensors(item: Any) -> Any:
     """Rows that share a tensor object, such as a cached label, are still different data."""
     views: dict[int, Tensor] = {}
     return tree_map_only(Tensor, lambda tensor: views.setdefault(id(tensor), tensor.detach()), item)
-
-
-def ignore(*arguments: Any, **keywords: Any) -> None:
-    pass

@@ -1,23 +1,21 @@
 """What a run records of a module's step, found on a training batch, so that it can be run on data without targets."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, fields, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
-from torch import Tensor, distributions, nn
+from torch import Tensor, nn
 
-from sgmcmc.batches import arrays_in, called, is_tuple, mapped, tensors_in
+from sgmcmc.batches import is_tuple, mapped
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import MODULE_LOCK, eval_mode, moved_to, uncompiled
-from sgmcmc.model.distributions import elementwise, unvalidated
-from sgmcmc.posterior.matching import plain_name
-from sgmcmc.posterior.step.heads import Divisor, Head, distributions_of
-from sgmcmc.posterior.step.runner import Step, are_close, has_method, layer_outputs
+from sgmcmc.functional import MODULE_LOCK, eval_mode, uncompiled
+from sgmcmc.model.distributions import unvalidated
+from sgmcmc.posterior.step.heads import Divisor
 from sgmcmc.runs.store import Reader
 
-# From a layer's output to what is averaged over samples, and back. Only the first uses the axis.
+# From a layer's output to what is averaged over samples, and back. Only softmax uses the axis.
 LINKS: dict[str, tuple[Any, Any]] = {
     "softmax": (torch.softmax, lambda mean: mean.clamp_min(torch.finfo(mean.dtype).tiny).log()),
     "identity": (lambda output, axis: output, lambda mean: mean),
@@ -28,7 +26,7 @@ LINKS: dict[str, tuple[Any, Any]] = {
 
 @dataclass
 class StepFacts:
-    """JSON values. A run of release 0.1 has none, and gets these defaults."""
+    """Stored in the manifest under these names. A `BayesianModule`, or a run of release 0.1, has the defaults."""
 
     kind: str | None = None  # Of a batch: "tuple", "dict", "tensor" or "other".
     entries: dict[str, bool] = field(default_factory=dict)  # By key or place: whether it is a tensor.
@@ -94,124 +92,8 @@ class StepFacts:
         return [hasattr(item, "dtype") for item in items] == [self.entries[key] for key in keys]
 
 
-def find_facts(step: Step, batch: Any, rows: int) -> StepFacts:
-    """`batch` has so many rows, and has not been transferred. The step must not be random."""
-    entries, ready = _entries(batch), step.transferred(batch)
-    kind = "dict" if isinstance(batch, Mapping) else "tuple" if is_tuple(batch) else "other"
-    facts = StepFacts("tensor" if torch.is_tensor(batch) else kind, method=step.method, divisor=step.divisor)
-    facts.data_hooks = step.has_data_hooks
-    facts.entries = {key: torch.is_tensor(value) for key, value in entries.items()}
-    facts.rows_first = bool(entries) and all(
-        torch.is_tensor(value) and value.shape[:1] == (rows,) and rows not in value.shape[1:]
-        for value in entries.values()
-    )
-    outputs, heads = step.outputs(ready), [replace(head, shortcut=None) for head in step.heads(ready)]
-    if not outputs:
-        return facts
-    facts.prepares = _prepares(step, batch, tensors_in(outputs[-1][1]))
-    names = {layer: plain_name(name) for name, layer in step.module.named_modules()}
-    facts.network = [names[outputs[-1][0]], sum(layer is outputs[-1][0] for layer, _ in outputs) - 1]
-    for head in heads:
-        if not (scored := next(({names[layer]: link} for layer, out in outputs for link in _links(out, head)), None)):
-            facts.layers = {}
-            break
-        facts.layers |= scored
-    places = (
-        place for head in heads[:1] for place, out in enumerate(arrays_in(outputs[-1][1])) if any(_links(out, head))
-    )
-    facts.scored_output = next(places, None)
-
-    def predictions(batch: Any) -> list[Tensor]:
-        ready = step.transferred(batch)
-        if not heads:
-            return arrays_in(step.outputs(ready)[-1][1])
-        with unvalidated():
-            return [_parameter(each) for each in distributions_of(lambda: step.run(ready), heads)]
-
-    expected, unused = predictions(batch), []
-    for key, value in entries.items():
-        with suppress(Exception):
-            others = [torch.full_like(value, fill) for fill in (0, 1)] if torch.is_tensor(value) else [None]
-            found = [predictions(_with(batch, key, other)) for other in others]
-            unused += [key] * all(len(each) == len(expected) and all(map(are_close, each, expected)) for each in found)
-    inputs = {key: value for key, value in entries.items() if key not in unused and torch.is_tensor(value)}
-    facts.targets = {key: _form(entries[key], inputs) for key in unused if len(unused) < len(entries)}
-    return facts
-
-
-def _entries(batch: Any) -> dict[str, Any]:
-    pairs = batch.items() if isinstance(batch, Mapping) else enumerate(batch) if is_tuple(batch) else ()
-    return {str(key): value for key, value in pairs}
-
-
-def _with(batch: Any, key: str, value: Any) -> Any:
-    if is_tuple(batch):
-        items = [value if str(place) == key else item for place, item in enumerate(batch)]
-        return type(batch)(*items) if hasattr(batch, "_fields") else items
-    changed = mapped(lambda tensor: tensor, batch)
-    changed[key] = value
-    return changed
-
-
-def _form(target: Any, inputs: dict[str, Tensor]) -> list[Any]:
-    if not torch.is_tensor(target):
-        return [None, []]
-    axes: list[Any] = [(size, [key, axis]) for key, tensor in inputs.items() for axis, size in enumerate(tensor.shape)]
-    shape = []
-    for size in target.shape:  # The rows are tied to the inputs' rows, a length to their length, and so on.
-        tie = next((each for each in axes if each[0] == size > 1), None)
-        axes = [each for each in axes if not tie or each[1][0] != tie[1][0] or each[1][1] > tie[1][1]]
-        shape.append(tie[1] if tie else size)
-    return [str(target.dtype).removeprefix("torch."), shape]
-
-
 def _made_up(dtype: str | None, shape: list[Any], known: dict[str, Any]) -> Tensor | None:
     if not isinstance(kind := getattr(torch, str(dtype), None), torch.dtype):
         return None
     sizes = {(key, axis): size for key, value in known.items() for axis, size in enumerate(getattr(value, "shape", ()))}
     return torch.ones([size if isinstance(size, int) else sizes.get(tuple(size), 1) for size in shape], dtype=kind)
-
-
-def _prepares(step: Step, batch: Any, expected: list[Tensor]) -> bool | None:
-    module = step.module
-    if not (is_tuple(batch) and has_method(module, "forward")):
-        return None
-    try:
-        with uncompiled():
-            outputs = layer_outputs(
-                module, lambda: called(module, mapped(Tensor.clone, moved_to(module, batch[0]))), []
-            )
-    except Exception:
-        return None
-    found = (tensors_in(output) for _, output in outputs)
-    return not any(len(each) == len(expected) and all(map(are_close, each, expected)) for each in found)
-
-
-def _parameter(distribution: distributions.Distribution) -> Tensor:
-    """Class probabilities, or the mean, or else a draw's worth of its density."""
-    core = elementwise(distribution)
-    if isinstance(core, distributions.Categorical):
-        return core.probs
-    with suppress(NotImplementedError):
-        return core.mean
-    return torch.cat([tensor.flatten() for tensor in tensors_in(vars(core))])
-
-
-def _links(output: Any, head: Head) -> Iterator[list[Any]]:
-    """The ways in which this output is the head's prediction."""
-    assert head.found
-    wanted = _parameter(head.found).float()
-    if not (torch.is_tensor(output) and output.is_floating_point() and wanted.numel()):
-        return
-    if isinstance(elementwise(head.found), distributions.Categorical):
-        for axis in range(-1, -output.ndim, -1):
-            if output.shape[axis] == wanted.shape[-1]:
-                # The loss may take only some of the rows, as it does of a graph's nodes.
-                rows = output.float().softmax(axis).movedim(axis, -1).flatten(0, -2)
-                few = wanted.flatten(0, -2)[:: max(1, wanted[..., 0].numel() // 4)]
-                if all(torch.isclose(rows, row, 1e-4, 1e-9).all(1).any() for row in few):
-                    yield ["softmax", axis]
-    elif output.numel() == wanted.numel():
-        for name in list(LINKS)[1:]:
-            if are_close(LINKS[name][0](output.float(), -1).flatten(), wanted.flatten()):
-                yield [name, -1]

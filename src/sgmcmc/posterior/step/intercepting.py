@@ -1,9 +1,10 @@
-"""Hearing the calls by which a loss compares predictions with targets, while a module's own step runs."""
+"""Intercepting calls while a module's own step runs: those of its layers, of torch's functions and of `log_prob`."""
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from sgmcmc.batches import mapped
-from sgmcmc.functional import MODULE_LOCK, tapped
+from sgmcmc.functional import MODULE_LOCK, patched
 
 LOG_PROB = "log_prob"  # Stands for that method of any distribution.
 
@@ -33,41 +34,68 @@ class StopStep(BaseException):
     """Ends a step that has given what was wanted of it, before it logs or updates metrics."""
 
 
-class Stopped(NamedTuple):
-    """At a layer's output; or with no layer, at the function's result."""
+class LayerOutput(NamedTuple):
+    """With no layer, the output is that of the whole function."""
 
-    layer: nn.Module | None
+    layer: Any
     output: Any
 
 
-def until_call(function: Callable[[], Any], layers: Collection[nn.Module], known: Sequence[Any]) -> Stopped:
-    """The first calls of these layers return what is `known` (for None, their own output). The next is the last."""
+@contextmanager
+def wrapped_forwards(layers: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Each layer's forward becomes `wrapper(layer, forward, ...)`. A hook would miss `self.forward(x)`."""
+    with ExitStack() as stack:
+        for layer in layers:
+            forward = update_wrapper(partial(wrapper, layer, layer.forward), layer.forward)
+            stack.enter_context(patched(layer, forward=forward))
+        yield
+
+
+def layer_outputs(module: nn.Module, function: Callable[[], Any], found: list[LayerOutput]) -> list[LayerOutput]:
+    """Of every layer with parameters, as their calls end. They are added to `found`, also if the function fails."""
+
+    def note(layer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        output = forward(*arguments, **keywords)
+        found.append(LayerOutput(layer, output))
+        return output
+
+    with wrapped_forwards([layer for layer in module.modules() if next(layer.parameters(), None) is not None], note):
+        function()
+    return found
+
+
+def until_call(function: Callable[[], Any], layers: Collection[nn.Module], known: Sequence[Any]) -> LayerOutput:
+    """Run the function up to a call of one of these layers.
+
+    The calls before that one, one for each entry of `known`, return that entry; or for None, their own output.
+    """
     outputs, stops = iter(known), []
 
-    def tap(layer: nn.Module, output: Any) -> Any:
+    def replace_or_stop(layer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        output = forward(*arguments, **keywords)
         for replacement in outputs:
             return output if replacement is None else replacement.to(getattr(output, "dtype", None), copy=True)
-        stops.append(Stopped(layer, output))
+        stops.append(LayerOutput(layer, output))
         if torch.compiler.is_exporting():  # It cannot follow an exception, and drops what is not used.
             return mapped(Tensor.clone, output)
         raise StopStep
 
     try:
-        with tapped(layers, tap):
-            stops.append(Stopped(None, function()))
+        with wrapped_forwards(layers, replace_or_stop):
+            stops.append(LayerOutput(None, function()))
     except StopStep:
-        if not stops:  # It is for a caller.
+        if not stops:  # It was raised for an outer call of this function.
             raise
     return stops[0]
 
 
 class Interceptor(TorchFunctionMode):
-    """`hear` is given each call of the `watched` functions, and returns its result. It hears nothing inside them."""
+    """`handle` is given each outermost call of the `watched` functions, and returns its result."""
 
-    def __init__(self, watched: Collection[Any], hear: Callable[[Intercepted], Any]) -> None:
+    def __init__(self, watched: Collection[Any], handle: Callable[[Intercepted], Any]) -> None:
         super().__init__()
-        self.watched, self._hear, self._counts, self._busy = watched, hear, Counter[Any](), False
-        self.families: set[type] = set()  # The classes whose `log_prob` was heard.
+        self.watched, self._handle, self._counts, self._busy = watched, handle, Counter[Any](), False
+        self.families: set[type] = set()  # The classes whose `log_prob` was called.
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function in self.watched:
@@ -80,7 +108,7 @@ class Interceptor(TorchFunctionMode):
         site, self._busy = (name, self._counts[name]), True
         self._counts[name] += 1
         try:
-            return self._hear(Intercepted(site, function, arguments, keywords))
+            return self._handle(Intercepted(site, function, arguments, keywords))
         finally:
             self._busy = False
 

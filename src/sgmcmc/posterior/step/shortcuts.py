@@ -1,60 +1,61 @@
 """Most steps call one network and give its output to the loss. Under each sample, that call alone is repeated."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial, update_wrapper
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from sgmcmc.batches import tensors_in
-from sgmcmc.functional import patched
+from sgmcmc.posterior.step.intercepting import wrapped_forwards
 
 
-class _Made(NamedTuple):
-    again: Callable[[], Any]
+class _Recorded(NamedTuple):
+    repeat: Callable[[], Any]
     inputs: list[Tensor]
     outputs: list[Tensor]
     versions: list[int]  # Of the inputs before the call, and of the outputs after it.
 
 
 class Shortcuts:
-    """Watches one run of a step, which has gradients on."""
+    """Records the calls of some layers in one run of a step, which has gradients on."""
 
     def __init__(self, layers: list[nn.Module]) -> None:
         self._layers = layers
-        self._calls: list[_Made] = []
+        self._calls: list[_Recorded] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for layer in self._layers:
-                forward = update_wrapper(partial(self._call, layer.forward), layer.forward)
-                stack.enter_context(patched(layer, forward=forward))
-            self._attributes = self._identities()
+        with wrapped_forwards(self._layers, self._call):
+            self._attributes = self._attribute_ids()
             yield
 
     def to(self, prediction: Tensor) -> Callable[[], Tensor] | None:
-        """If it is an output of such a call, perhaps reshaped."""
-        for made in reversed(self._calls):
-            if [tensor._version for tensor in made.inputs + made.outputs] == made.versions:
-                for place, output in enumerate(made.outputs):
+        """A function that computes it repeat, if it is an output of one of the calls, perhaps reshaped."""
+        for call in reversed(self._calls):
+            if [tensor._version for tensor in call.inputs + call.outputs] == call.versions:
+                for place, output in enumerate(call.outputs):
                     if _is_reshaped(prediction, output):
-                        return partial(_picked, made.again, place, prediction.shape)
+                        return partial(_picked, call.repeat, place, prediction.shape)
         return None
 
-    def _call(self, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        inputs, unchanged = tensors_in([arguments, keywords]), self._identities() == self._attributes
+    def _call(self, layer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        inputs, unchanged = tensors_in([arguments, keywords]), self._attribute_ids() == self._attributes
         versions = [tensor._version for tensor in inputs]
         outputs = tensors_in(output := forward(*arguments, **keywords))
         # A step may hand the network something by an attribute, such as a first hidden state.
-        if unchanged and self._identities() == self._attributes and not any(tensor.requires_grad for tensor in inputs):
+        if (
+            unchanged
+            and self._attribute_ids() == self._attributes
+            and not any(tensor.requires_grad for tensor in inputs)
+        ):
             versions += [tensor._version for tensor in outputs]
-            self._calls.append(_Made(partial(forward, *arguments, **keywords), inputs, outputs, versions))
+            self._calls.append(_Recorded(partial(forward, *arguments, **keywords), inputs, outputs, versions))
         return output
 
-    def _identities(self) -> list[int]:
+    def _attribute_ids(self) -> list[int]:
         return [id(value) for layer in self._layers for value in vars(layer).values()]
 
 
@@ -76,7 +77,7 @@ def _is_reshaped(first: Tensor, second: Tensor) -> bool:
     return first.data_ptr() == second.data_ptr() and (in_order or alike)
 
 
-def _picked(again: Callable[[], Any], place: int, shape: tuple[int, ...]) -> Tensor:
-    output = again()
+def _picked(repeat: Callable[[], Any], place: int, shape: tuple[int, ...]) -> Tensor:
+    output = repeat()
     output = output if isinstance(output, Tensor) else tensors_in(output)[place]
     return output if output.shape == shape else output.reshape(shape)
