@@ -121,10 +121,8 @@ class ClosureSource(Source):
 
     def before_backward(self, loss: Tensor) -> None:
         """Make each term count once. Lightning weighs batches and ranks equally, whatever their rows."""
-        accumulate, rows = self.trainer.accumulate_grad_batches, self._rows
-        factor = (
-            self.reading.rescale(self._returned_node(loss), loss, self._batch, max(rows, 1)) if self.reading else 1.0
-        )
+        accumulate, rows, reading = self.trainer.accumulate_grad_batches, self._rows, self.reading
+        factor = reading.rescale(self._returned_node(loss), loss, self._batch, max(rows, 1)) if reading else 1.0
         self._batch, self._window_open = None, True
         self._window_rows += rows
         if self._shared is not None:

@@ -18,7 +18,7 @@ from sgmcmc.model.distributions import drawn, elementwise
 from sgmcmc.posterior.metrics import Mixture, class_probabilities
 
 GRID = torch.linspace(-9, 9, 129, dtype=torch.float64).sinh()  # In sds: fine at the centre, and very wide.
-PIECE = 2**17
+PIECE = 2**17  # Numbers that are worked on together.
 ERF_IS_ONE = {torch.float32: 4.0, torch.float64: 6.0}  # From here on, to the last digit.
 DRAWS = 8000  # For each target, from which the 5 % quantile has an error of about 0.02 sd.
 
@@ -105,10 +105,8 @@ class ClassAverage(Average):
 
     def result(self, verdict: str) -> ClassPrediction:
         probabilities, aleatoric = self._mixture["probabilities"], -self._mixture["entropy"].sum(-1)
-        total, shown = (
-            -_entropy_terms(probabilities).sum(-1),
-            probabilities[..., 1] if self._of_labels else probabilities,
-        )
+        total = -_entropy_terms(probabilities).sum(-1)
+        shown = probabilities[..., 1] if self._of_labels else probabilities
         return ClassPrediction(shown, total, aleatoric, (total - aleatoric).clamp_min(0), verdict)
 
 
@@ -161,10 +159,8 @@ class NormalAverage(NumberAverage):
             self._erf_sum = GRID.new_zeros(*mean.shape, len(GRID))
         # This is most of a prediction's time, so it goes in pieces that stay in the cache, and if it can in float32.
         kind = torch.float32 if all(1e-3 <= level <= 1 - 1e-3 for level in self.levels) else torch.float64
-        offsets, slopes = (
-            ((means - self._origin) / self._unit).to(kind),
-            (self._unit * (2 * variances).rsqrt()).to(kind),
-        )
+        offsets = ((means - self._origin) / self._unit).to(kind)
+        slopes = (self._unit * (2 * variances).rsqrt()).to(kind)
         # Most of the grid lies so far out that every sample's erf is ±1 there.
         grid, reach = GRID.to(kind), ERF_IS_ONE[kind] / slopes
         first, last = int((grid < (offsets - reach).min()).sum()), int((~(grid > (offsets + reach).max())).sum())
@@ -182,9 +178,8 @@ class NormalAverage(NumberAverage):
     def _quantile(self, below: Tensor, level: float) -> Tensor:
         """Interpolated on the normal scale, where a Gaussian's distribution function is a line."""
         upper = (below < level).sum(-1, keepdim=True).clamp(1, len(GRID) - 1)
-        low, high, wanted = map(
-            torch.special.ndtri, [below.gather(-1, upper - 1), below.gather(-1, upper), below.new_tensor(level)]
-        )
+        low, high = (torch.special.ndtri(below.gather(-1, place)) for place in (upper - 1, upper))
+        wanted = torch.special.ndtri(below.new_tensor(level))
         share = ((wanted - low) / (high - low)).nan_to_num(0.5).clamp(0, 1)
         return (self._origin + self._unit * torch.lerp(GRID[upper - 1], GRID[upper], share)).squeeze(-1)
 

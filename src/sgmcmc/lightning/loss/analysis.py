@@ -6,10 +6,7 @@ from torch import Tensor
 from sgmcmc.lightning.loss.densities import seems_scaled
 from sgmcmc.lightning.loss.divisors import split_factors
 from sgmcmc.lightning.loss.faults import HEADS, OUTPUT_PENALTY, PENALTY, UNCOUNTABLE, faults_of
-from sgmcmc.lightning.loss.graph import (
-    Part,
-    kind,
-)
+from sgmcmc.lightning.loss.graph import Part, kind
 from sgmcmc.lightning.loss.origins import Origins
 from sgmcmc.lightning.loss.structure import Head, OwnFactor, Structure, all_close
 from sgmcmc.lightning.loss.terms import is_from_batch, is_likelihood, is_normaliser, target_ids

@@ -6,15 +6,8 @@ from torch import Tensor
 
 from sgmcmc.errors import SettingError
 from sgmcmc.lightning.loss.densities import is_error
-from sgmcmc.lightning.loss.faults import (
-    BATCH_SCALE,
-)
-from sgmcmc.lightning.loss.graph import (
-    Factor,
-    Part,
-    is_whole,
-    kind,
-)
+from sgmcmc.lightning.loss.faults import BATCH_SCALE
+from sgmcmc.lightning.loss.graph import Factor, Part, is_whole, kind
 from sgmcmc.lightning.loss.origins import Origins
 from sgmcmc.lightning.loss.structure import OwnFactor, Structure
 from sgmcmc.lightning.loss.terms import known_factor, own_path
@@ -90,11 +83,8 @@ def _divisor(
     averaged = all(any(math.isclose(f.value * len(scored), 1, rel_tol=1e-4) for f in p.factors) for p in scored)
     # Half of a square, with no other factor, is a Gaussian and no average of two heads.
     lone_square = len(rest) == 1 and kind(part.node) in ("Pow", "MseLoss", "Mul")
-    if (
-        len(scored) > 1
-        and averaged
-        and (not lone_square or (is_error(part.node) and part.path[rest[0].depth] not in own_path(part)))
-    ):
+    outside_the_error = lone_square and is_error(part.node) and part.path[rest[0].depth] not in own_path(part)
+    if len(scored) > 1 and averaged and (not lone_square or outside_the_error):
         take(len(scored))
     return divisor, rest
 

@@ -6,16 +6,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc.errors import SettingError
-from sgmcmc.lightning.loss.graph import (
-    LEVEL,
-    LOGS,
-    NEGATIVE_LOGS,
-    Part,
-    inputs,
-    is_log_probability,
-    kind,
-    parts_of,
-)
+from sgmcmc.lightning.loss.graph import LEVEL, LOGS, NEGATIVE_LOGS, Part, inputs, is_log_probability, kind, parts_of
 from sgmcmc.lightning.loss.origins import Origins
 from sgmcmc.lightning.loss.terms import is_likelihood
 

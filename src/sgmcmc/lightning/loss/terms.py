@@ -4,14 +4,7 @@ import math
 
 from torch import Tensor
 
-from sgmcmc.lightning.loss.graph import (
-    NEGATIVE_LOGS,
-    SIZES,
-    Part,
-    inputs,
-    is_log_probability,
-    kind,
-)
+from sgmcmc.lightning.loss.graph import NEGATIVE_LOGS, SIZES, Part, inputs, is_log_probability, kind
 from sgmcmc.lightning.loss.identities import is_id
 from sgmcmc.lightning.loss.origins import Origins
 from sgmcmc.lightning.loss.structure import OwnFactor
