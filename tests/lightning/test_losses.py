@@ -788,6 +788,6 @@ def test_a_divergence_that_a_torch_distribution_sees_first_gets_a_cure():
         fit(module, DataLoader(DATA, 10, True), SGLD(1e3), steps=50, directory=directory)
 
     with pytest.raises(ValueError, match=r"(?s)Expected parameter.*probably diverged.*lower lr"):
-        sample("checked")
+        sample("checked", validate_args=True)  # Any use of torch.compile turns the default off.
     with pytest.raises(DivergenceError, match="lower lr"):
         sample("unchecked", validate_args=False)
