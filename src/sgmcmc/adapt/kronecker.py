@@ -16,6 +16,7 @@ from sgmcmc.engine.weights import Weights
 
 LONGEST_SIDE = 2048  # An eigendecomposition costs its cube.
 SHORT_SIDE, ASPECT = 512, 128  # A longer side is factored only if it is at most so many times the other.
+LEADING = 6  # Of a longer side's eigenvectors, one in so many is used. All of them would cost more than the gradient.
 FACTOR_EVERY = 4  # Gradients, since the factors cost more than the squares and change more slowly.
 
 
@@ -44,10 +45,27 @@ def kronecker_bytes(weights: Weights) -> int:
     return numbers * len(weights.position) * weights.position.element_size()
 
 
+def _unit_side(size: int) -> Tensor:
+    return torch.eye(size) if size <= SHORT_SIDE else torch.zeros(size, 2 * (size // LEADING))
+
+
+def _eigenvectors(factor: Tensor, like: Tensor) -> Tensor:
+    """As a side of a `Basis`. A long side has only the leading ones, reflected from the axes that are nearest them."""
+    if like.shape == factor.shape:
+        return torch.linalg.eigh(factor.double())[1].to(like).contiguous()
+    size, rank = like.shape[-2], like.shape[-1] // 2
+    leading = torch.linalg.eigh(factor.double())[1][..., -rank:].flip(-1)
+    order = leading.square().sum(-1, keepdim=True).argsort(dim=-2, descending=True, stable=True)
+    reflectors, sizes = torch.geqrf(leading.take_along_dim(order, -2))
+    moved = torch.linalg.qr(reflectors.tril(-1) + torch.eye(size, rank).to(leading)).Q  # All else stays in place.
+    side = torch.cat([torch.ormqr(reflectors, sizes, moved) - moved, moved], -1)
+    return side.take_along_dim(order.argsort(dim=-2), -2).to(like).contiguous()
+
+
 def unit_basis(weights: Weights) -> Basis:
     position, (layout, sizes) = weights.position, zip(*layers(weights), strict=True)
     left, right = (
-        [torch.eye(size).to(position).repeat(len(position), 1, 1) if size else None for size in side]
+        [_unit_side(size).to(position).repeat(len(position), 1, 1) if size else None for size in side]
         for side in zip(*sizes, strict=True)
     )
     return Basis(list(layout), left, right)
@@ -74,7 +92,7 @@ class Moments:
     def add(self, basis: Basis, gradient: Tensor, rate: float) -> Tensor:
         """Returns the gradient in the basis."""
         if self.squares is None:
-            self.factors = [torch.zeros_like(side) for side in basis.tensors()]
+            self.factors = [side.new_zeros(*side.shape[:-1], side.shape[-2]) for side in basis.tensors()]
             self.squares = torch.zeros_like(gradient)
         self.count += 1
         rate, every = max(rate, 1 / self.count), 1 if self.count <= 50 else FACTOR_EVERY
@@ -90,7 +108,7 @@ class Moments:
     def new_basis(self, old: Basis) -> tuple[Basis, Basis]:
         """The factors' eigenvectors, to which the squares are carried; and that basis as seen from the old one."""
         assert self.squares is not None
-        vectors = (torch.linalg.eigh(factor.double())[1].to(factor).contiguous() for factor in self.factors)
+        vectors = map(_eigenvectors, self.factors, old.tensors())
         left, right = ([None if side is None else next(vectors) for side in sides] for sides in (old.left, old.right))
         basis = Basis(old.layout, left, right)
         change = basis.seen_from(old)

@@ -14,7 +14,8 @@ class Basis:
     """An orthogonal basis in which each layer's matrix W has the coordinates leftᵀ·W·right.
 
     `layout` holds each layer's rows and columns, and whether a bias follows as one more column. Each of `left` and
-    `right` is [chains, side, side], or None for a side that keeps its own axes.
+    `right` is [chains, n, n]; or None for a side that keeps its own axes; or, for one that turns only k of them,
+    [chains, n, 2k], whose halves A and B stand for the matrix I + A·Bᵀ.
     """
 
     layout: list[tuple[int, int, bool]]
@@ -37,8 +38,7 @@ class Basis:
         """The coordinates of a vector of weights."""
         parts = []
         for matrix, left, right in zip(self.matrices(flat, joined), self.left, self.right, strict=True):
-            matrix = matrix if left is None else left.mT @ matrix
-            parts.append((matrix if right is None else matrix @ right).flatten(-2))
+            parts.append(_turned(matrix, left, right, back=False).flatten(-2))
         return torch.cat(parts, -1)
 
     def outward(self, flat: Tensor) -> Tensor:
@@ -46,23 +46,42 @@ class Basis:
         parts = []
         layers = zip(self.matrices(flat, joined=True), self.left, self.right, self.layout, strict=True)
         for matrix, left, right, (_, columns, _) in layers:
-            matrix = matrix if left is None else left @ matrix
-            matrix = matrix if right is None else matrix @ right.mT
-            parts += [piece.flatten(-2) for piece in matrix.split(columns, -1)]
+            parts += [piece.flatten(-2) for piece in _turned(matrix, left, right, back=True).split(columns, -1)]
         return torch.cat(parts, -1)
 
     def squared(self) -> "Basis":
         """Its `inward` carries the variances of independent numbers."""
-        left, right = ([None if side is None else side.square() for side in sides] for sides in (self.left, self.right))
+        left, right = ([None if s is None else _whole(s).square() for s in sides] for sides in (self.left, self.right))
         return Basis(self.layout, left, right)
 
     def seen_from(self, old: "Basis") -> "Basis":
         """Its `inward`, with `joined`, takes coordinates in the old basis to coordinates in this one."""
         left, right = (
-            [None if a is None or b is None else a.mT @ b for a, b in zip(*sides, strict=True)]
+            [None if a is None or b is None else _whole(a).mT @ _whole(b) for a, b in zip(*sides, strict=True)]
             for sides in ((old.left, self.left), (old.right, self.right))
         )
         return Basis(self.layout, left, right)
+
+
+def _turned(matrix: Tensor, left: Tensor | None, right: Tensor | None, back: bool) -> Tensor:
+    """leftᵀ·matrix·right, or if `back` left·matrix·rightᵀ."""
+    if left is not None and _is_whole(left):
+        matrix = (left if back else left.mT) @ matrix
+    elif left is not None:
+        matrix = _turned(matrix.mT, None, left, back).mT
+    if right is None or _is_whole(right):
+        return matrix if right is None else matrix @ (right.mT if back else right)
+    first, second = right.chunk(2, -1)[:: -1 if back else 1]
+    return (matrix @ first @ second.mT).add_(matrix)
+
+
+def _is_whole(side: Tensor) -> bool:
+    return side.shape[-1] == side.shape[-2]
+
+
+def _whole(side: Tensor) -> Tensor:
+    first, second = side.tensor_split(2, -1)
+    return side if _is_whole(side) else first @ second.mT + torch.eye(side.shape[-2]).to(side)
 
 
 @dataclass
