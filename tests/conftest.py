@@ -40,4 +40,4 @@ def small_data(monkeypatch):
 @pytest.fixture
 def as_recorded(monkeypatch):
     """The recording runs as it is, without the slow compiler, and must still pass the check against plain steps."""
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *arguments, **options: graph)
+    monkeypatch.setattr(torch._inductor, "standalone_compile", lambda graph, *arguments, **options: graph)

@@ -107,7 +107,7 @@ def test_a_strangers_shuffled_loader_does_not_cool_the_chain():
 def test_recorded_steps_follow_the_basis_as_it_changes(monkeypatch):
     taken, advance, problem = [], RecordedSteps.advance, Conjugate(40, 3)
     monkeypatch.setattr(RecordedSteps, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: graph)
+    monkeypatch.setattr(torch._inductor, "standalone_compile", lambda graph, *arguments, **options: graph)
     monkeypatch.setattr(kronecker_tuner, "PAIRS", 15)
     monkeypatch.setattr("sgmcmc.adapt.tuner.SNAPSHOTS", 2)
     options = {"steps": 200, "chains": 2, "samples": 9, "mass": "kronecker", "trainer": {"accelerator": "cpu"}}

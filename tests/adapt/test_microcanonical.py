@@ -99,7 +99,7 @@ def test_a_run_that_is_extended_goes_on_from_its_frozen_settings():
 def test_recorded_steps_adapt_as_plain_ones_do(monkeypatch):
     taken, advance, problem = [], RecordedSteps.advance, Conjugate(40, 3)
     monkeypatch.setattr(RecordedSteps, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, inputs, options: graph)
+    monkeypatch.setattr(torch._inductor, "standalone_compile", lambda graph, *arguments, **options: graph)
     options = {"steps": 100, "burn_in": 0.4, "chains": 2, "samples": 9}
     options["trainer"] = {"accelerator": "cpu", "precision": "64-true"}  # Adapting magnifies the energy's rounding.
     plain, recorded = (

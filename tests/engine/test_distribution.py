@@ -246,7 +246,7 @@ def test_compiled_steps_give_the_same_chain(monkeypatch):
     plain = run("plain", False)
     assert_same_draws(plain, run("compiled", True), rtol=1e-3, atol=1e-4)
     assert any(taken) or not shutil.which("g++")
-    monkeypatch.setattr(torch._inductor, "compile", lambda *arguments, **options: 1 / 0)
+    monkeypatch.setattr(torch._inductor, "standalone_compile", lambda *arguments, **options: 1 / 0)
     assert_same_draws(plain, run("no compiler", True))
 
 

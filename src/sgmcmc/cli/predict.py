@@ -10,6 +10,7 @@ from sgmcmc.cli import config as configs
 from sgmcmc.cli import trust
 from sgmcmc.cli.messages import plain_warnings, short_errors
 from sgmcmc.cli.outputs import check_output
+from sgmcmc.cli.startup import import_libraries
 from sgmcmc.errors import StoreError
 from sgmcmc.runs import files
 
@@ -29,6 +30,7 @@ def predict(arguments: list[str]) -> None:
         for run, other in zip(runs[1:], others, strict=True):
             if difference := configs.data_difference(config, other):
                 raise StoreError(f"{runs[0]} and {run} were fitted to different data ({difference}): choose one.")
+        import_libraries()
         columns = _predictions(config, options)
         files.write_atomically(options.out, lambda path: _write(path, columns))
     print(f"Wrote {sum(value != '' for value in columns['epistemic']):,} predictions to {options.out}")

@@ -6,6 +6,7 @@ from pathlib import Path
 from sgmcmc.cli import trust
 from sgmcmc.cli.messages import plain_warnings, short_errors
 from sgmcmc.cli.outputs import ENDINGS, check_output
+from sgmcmc.cli.startup import import_libraries
 from sgmcmc.errors import check_choice
 from sgmcmc.runs import files
 
@@ -20,6 +21,7 @@ def report(arguments: list[str]) -> None:
     with short_errors(), trust.imports(options.trust), plain_warnings():
         suffix = options.out.suffix.lower()
         check_choice("--out's ending", suffix, ENDINGS)
+        import_libraries()
         from sgmcmc.cli.rebuilding import Rebuilder
         from sgmcmc.report import comparison, exports, page
         from sgmcmc.report.runs import StoredRun, runs_under

@@ -17,7 +17,7 @@ from sgmcmc.cli.building import build_data, build_model, load_weights
 from sgmcmc.cli.instantiating import call
 from sgmcmc.cli.trainers import build_trainer, ranks_to_start
 from sgmcmc.compat import Callback, quiet_lightning
-from sgmcmc.data.table import Table
+from sgmcmc.data.tensors import TensorData
 from sgmcmc.errors import StoreError
 from sgmcmc.model.layers import has_hidden_units, random_layers
 from sgmcmc.runs import files, locks
@@ -38,7 +38,7 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
     if stored:
         resuming.refuse_other_data(directory, stored, config)
     module, prior = build_model(config)
-    if (config.get("data") or {}).get("batch_size", 0) is None and isinstance(data, Table):
+    if (config.get("data") or {}).get("batch_size", 0) is None and isinstance(data, TensorData):
         data.batch_size = config["data"]["batch_size"] = _batch_size(config, module, data)
     trained = config["init_from"] and not checkpoint.exists()
     missing = load_weights(module, config["init_from"]) if trained else []
@@ -67,7 +67,7 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
     return files.read_json(directory / files.SUMMARY) if trainer.is_global_zero else {}
 
 
-def _batch_size(config: configs.Config, module: Any, table: Table) -> int:
+def _batch_size(config: configs.Config, module: Any, table: TensorData) -> int:
     """Named samplers' step sizes suit the table's usual one. The choice is stored, so a resumed run keeps it."""
     size = sum(parameter.numel() for parameter in module.parameters())
     if resolving.is_left_to_auto(config):

@@ -18,6 +18,7 @@ from sgmcmc.cli import CONFIGS, resolving, resuming, sweeps, trust
 from sgmcmc.cli import config as configs
 from sgmcmc.cli.arguments import overrides_together, with_quotes
 from sgmcmc.cli.messages import explained, short_errors
+from sgmcmc.cli.startup import import_libraries
 from sgmcmc.errors import SettingError, SgmcmcError, StoreError
 from sgmcmc.runs import files
 
@@ -125,6 +126,7 @@ def _start(
     config: configs.Config, directory: Path, stored: configs.Config | None, sweep: Path | None = None
 ) -> dict[str, Any]:
     resolving.check(config)
+    import_libraries()
     from sgmcmc.cli.running import run
 
     command = f"python {sys.argv[0]}" if Path(sys.argv[0]).name == "train.py" else "sgmcmc train"

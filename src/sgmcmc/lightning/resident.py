@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sgmcmc.engine.recorded.compiled import CompiledSteps, pays
+from sgmcmc.engine.recorded.compiled import cpu_steps
 from sgmcmc.engine.recorded.cores import limited_to, share_cores
 from sgmcmc.engine.recorded.replayed import ReplayedSteps
 from sgmcmc.engine.target import ResidentTarget
@@ -63,8 +63,8 @@ class ResidentSource(Source):
             return
         if chain.state.position.is_cuda:
             run.recorded = ReplayedSteps(chain, target)
-        elif chain.state.position.is_cpu and (wanted or pays(chain, target)):
-            run.recorded, self._threads = CompiledSteps(chain, target), share_cores(chain, target)
+        elif chain.state.position.is_cpu and (steps := cpu_steps(chain, target, bool(wanted))):
+            run.recorded, self._threads = steps, share_cores(chain, target)
 
     def release(self) -> None:
         trainer = self.trainer

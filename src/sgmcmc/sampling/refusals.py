@@ -48,7 +48,7 @@ def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learn
         f"{LEAST_FOR_SCALES}: run longer or raise burn_in": learns_scales and plan.warm_up < LEAST_FOR_SCALES,
         "A given noise_estimate does not go with a learned mass: use 'fisher'": learned_mass
         and kernel.noise_estimate not in (0, "fisher"),
-        f"compile=True does not apply to {name}, whose steps cannot be recorded": corrected and settings.compile,
+        f"compile=True does not apply to {name}, whose steps cannot be compiled": corrected and settings.compile,
     }
     for message, found in faults.items():
         if found:

@@ -1,5 +1,9 @@
-"""On a CPU: whole transitions, from the batch's gradient to the weights' move, compiled into one function."""
+"""On a CPU: whole transitions, from the batch's gradient to the weights' move, traced into one function.
 
+The trace alone does away with autograd and the model's Python. A long run also has it compiled, by Inductor.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +13,22 @@ from sgmcmc.engine.chain import Chain
 from sgmcmc.engine.recorded.rehearsal import record
 from sgmcmc.engine.recorded.rewrites import TINY, rewrites
 from sgmcmc.engine.recorded.steps import RecordedSteps
+from sgmcmc.engine.recorded.traced import without_overhead
 from sgmcmc.engine.target import ResidentTarget
 from sgmcmc.functional import BATCHED_SIZE
 
 COMPILING_SECONDS = 6
+TRACED_STEPS, TRACED_SIZE = 1000, 10**6  # A larger model's time is all arithmetic.
 UNROLLED, LONG = 8, 80_000  # In a tiny model's long run, one call takes several steps. That is slower to compile.
 _SCATTERS = ("index_add", "index_put", "scatter", "embedding", "gather")
+
+
+def cpu_steps(chain: Chain, target: ResidentTarget, wanted: bool) -> "CompiledSteps | None":
+    """Compiled where that is `wanted` or pays; else traced where that pays. A small model's gradient is traced anyway."""
+    if wanted or pays(chain, target):
+        return CompiledSteps(chain, target, compiles=True)
+    is_middling = len(chain.state.position) == 1 and BATCHED_SIZE < target.weights.size <= TRACED_SIZE
+    return CompiledSteps(chain, target, False) if is_middling and chain.setup.plan.horizon >= TRACED_STEPS else None
 
 
 def pays(chain: Chain, target: ResidentTarget) -> bool:
@@ -34,11 +48,23 @@ def pays(chain: Chain, target: ResidentTarget) -> bool:
     return chain.setup.plan.horizon * saved_seconds >= COMPILING_SECONDS
 
 
+def compiled(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+    """Unlike `torch._inductor.compile`, this entry point reads and fills Inductor's cache on disk."""
+    options: dict[str, Any] = {"fallback_random": True, "pattern_matcher": False}  # Its patterns are slow to load.
+    # Scattered sums keep their order only on one thread, and a resumed run must repeat them exactly.
+    if any(name in graph.code for name in _SCATTERS):
+        options["cpp.threads"] = 1
+    return torch._inductor.standalone_compile(
+        graph, [*inputs], dynamic_shapes="from_example_inputs", options={"config_patches": options}
+    )
+
+
 class CompiledSteps(RecordedSteps):
-    def __init__(self, chain: Chain, target: ResidentTarget) -> None:
+    def __init__(self, chain: Chain, target: ResidentTarget, compiles: bool) -> None:
         super().__init__(chain, target)
+        self.compiles = compiles
         tiny = chain.state.position.numel() * target.order.batch_size <= TINY
-        self.width = UNROLLED if tiny and chain.setup.plan.horizon >= LONG else 1
+        self.width = UNROLLED if compiles and tiny and chain.setup.plan.horizon >= LONG else 1
         self._silence = chain.state.position.new_zeros(self.width, *chain.state.position.shape)
         self._masks = (torch.arange(self.width) < torch.arange(self.width + 1)[:, None]).unbind()
 
@@ -47,16 +73,12 @@ class CompiledSteps(RecordedSteps):
         # These change in place between steps. As constants, the compiler might fold them in.
         settings = coordinates.tensors() if coordinates else []
         self._state = [*self._changing(), self.chain.setup.potential.precision, *settings]
-        inputs = self._inputs(self.width, hot)
-        self._rehearse(lambda: graphs.append(record(self._steps, inputs, rewrites(self.target.order.batch_size))))
-        options: dict[str, Any] = {"fallback_random": True}
-        # Scattered sums keep their order only on one thread, and a resumed run must repeat them exactly.
-        if any(name in graphs[0].code for name in _SCATTERS):
-            options["cpp.threads"] = 1
-        self._compiled: Any = torch._inductor.compile(graphs[0], [*inputs], options=options)
+        inputs, faster = self._inputs(self.width, hot), rewrites(self.target.order.batch_size, self.compiles)
+        self._rehearse(lambda: graphs.append(record(self._steps, inputs, faster)))
+        self._function = compiled(graphs[0], inputs) if self.compiles else without_overhead(graphs[0])
 
     def _take(self, count: int, hot: bool) -> Tensor:
-        return self._compiled(*self._inputs(count, hot))[0]
+        return self._function(*self._inputs(count, hot))[0]
 
     def _inputs(self, count: int, hot: bool) -> list[Tensor]:
         chain, target = self.chain, self.target
@@ -81,5 +103,5 @@ class CompiledSteps(RecordedSteps):
             loss = self._transition(batch, sizes[index], heat, noise[index])
             for tensor, old in zip(changing, before, strict=False):
                 tensor.copy_(torch.where(mask[index], tensor, old))
-            losses.append(torch.where(mask[index], loss, 0))
-        return (sum(losses[1:], losses[0]) / mask.sum(),)
+            losses.append(torch.where(mask[index], loss, 0) if index else loss)
+        return (sum(losses[1:], losses[0]) / mask.sum() if self.width > 1 else losses[0],)

@@ -1,8 +1,9 @@
-"""Operators written another way, with the same result, where torch's own way is slow in a compiled CPU step.
+"""Operators written another way, with the same result, where torch's own way is slow in a recorded CPU step.
 
 Each returns `NotImplemented` for arguments that are better left alone.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,15 @@ from torch.nn import functional
 
 aten = torch.ops.aten
 TINY = 2**14  # Multiplications.
+NARROW = 16  # A product with fewer columns leaves the vector registers empty, and is faster transposed.
 SHARE = 128  # The fewest rows of a batch that are worth a thread's own product.
 
 
-def _product(batch_size: int, left: Tensor, right: Tensor) -> Any:
+def _product(batch_size: int, compiled: bool, left: Tensor, right: Tensor) -> Any:
     if left.numel() * right.shape[-1] <= TINY:  # As a sum, it is fused with its neighbours instead of being called.
-        return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
+        return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2) if compiled else NotImplemented
+    if right.shape[-1] < min(NARROW, left.shape[-2]):
+        return (right.mT @ left.mT).mT.contiguous()
     threads = torch.get_num_threads()
     if left.ndim > 2 or threads == 1 or batch_size % threads or batch_size < threads * SHARE:
         return NotImplemented
@@ -29,9 +33,9 @@ def _product(batch_size: int, left: Tensor, right: Tensor) -> Any:
     return NotImplemented
 
 
-def _product_plus(batch_size: int, bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
-    product = NotImplemented if factors else _product(batch_size, left, right)
-    return product if product is NotImplemented else bias + product
+def _product_plus(product: Callable[..., Any], bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    found = NotImplemented if factors else product(left, right)
+    return found if found is NotImplemented else bias + found
 
 
 def _convolution_backward(gradient: Tensor, *arguments: Any) -> Any:
@@ -70,13 +74,14 @@ torch.library.define("sgmcmc::to_float", "(Tensor bytes) -> Tensor")
 torch.library.impl("sgmcmc::to_float", "default", Tensor.float)
 
 
-def rewrites(batch_size: int) -> Any:
-    """As `make_fx` takes them."""
+def rewrites(batch_size: int, compiled: bool) -> Any:
+    """As `make_fx` takes them. Some gain only where a compiler fuses their parts."""
+    product = partial(_product, batch_size, compiled)
+    fused = {aten.max_pool2d_with_indices_backward.default: _max_pool_backward, aten._to_copy.default: _copy}
     return {
-        aten.mm.default: partial(_product, batch_size),
-        aten.bmm.default: partial(_product, batch_size),
-        aten.addmm.default: partial(_product_plus, batch_size),
+        aten.mm.default: product,
+        aten.bmm.default: product,
+        aten.addmm.default: partial(_product_plus, product),
         aten.convolution_backward.default: _convolution_backward,
-        aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
-        aten._to_copy.default: _copy,
+        **(fused if compiled else {}),
     }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sgmcmc.engine.recorded.rehearsal import agree, record, rehearsal, undone
+from sgmcmc.engine.recorded.rewrites import rewrites
 from sgmcmc.engine.weights import Weights
 
 TRACED_AT = 24  # The call from which tracing repays its cost.
@@ -36,8 +37,9 @@ class Traced:
         if self._worth_tracing and self._calls == TRACED_AT:
             # Traced at another point, so that the check shows if it has frozen something that depends on the weights.
             with suppress(Exception), rehearsal(module, buffers):
-                traced = record(lambda *given: self._batched(*given[:3]), [position + 0.01, *batch, *buffers])
-                self._graph = _without_overhead(traced)
+                faster = rewrites(1, compiled=False) if position.is_cpu else None
+                traced = record(lambda *given: self._batched(*given[:3]), [position + 0.01, *batch, *buffers], faster)
+                self._graph = without_overhead(traced)
         try:
             with rehearsal(module, buffers):
                 expected = self._batched(position, *batch)
@@ -49,7 +51,7 @@ class Traced:
         return True
 
 
-def _without_overhead(traced: torch.fx.GraphModule) -> Callable[..., Any]:
+def without_overhead(traced: torch.fx.GraphModule) -> Callable[..., Any]:
     """Drop what autograd left behind, and call operators without their Python wrappers."""
     for node in traced.graph.nodes:
         if node.target in _SAME_VALUES and _shape(node) == _shape(node.args[0]):
@@ -72,5 +74,6 @@ _SAME_VALUES = {getattr(torch.ops.aten, name).default for name in ("detach", "al
 # Tensor methods that take their operator's arguments as they are, at a third of the cost of a call.
 _METHODS = {
     *("add", "sub", "mul", "div", "neg", "pow", "exp", "log", "bmm", "mm", "relu", "sigmoid", "clone"),
+    *("add_", "sub_", "mul_", "addcmul_", "copy_", "sqrt", "select", "clamp_min", "clamp_max", "minimum"),
     *("view", "expand", "squeeze", "unsqueeze", "transpose", "permute", "t", "sum", "mean", "split_with_sizes"),
 }
