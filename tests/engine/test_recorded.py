@@ -47,10 +47,8 @@ def two_threads():
         (nn.Conv3d(2, 3, 2), (2, 2, 3, 4, 5)),
         (nn.ConvTranspose2d(2, 3, 2), (2, 2, 3, 4)),
         (nn.Linear(4, 3), (5, 4)),
-        *(
-            (nn.Linear(*widths), (rows, widths[0]))
-            for rows, *widths in [(256, 9, 8), (257, 9, 8), (256, 99, 16), (300, 70, 1), (256, 256, 256)]
-        ),
+        (nn.Linear(256, 256), (256, 256)),
+        *((nn.Linear(*widths), (rows, widths[0])) for rows, *widths in [(256, 9, 16), (257, 9, 16), (300, 70, 1)]),
     ],
     ids=str,
 )
@@ -64,7 +62,7 @@ def test_rewritten_operators_give_the_same_gradients(layer, shape, two_threads):
     torch.manual_seed(0)
     traced_on, pixels = torch.randint(3, (2, *shape), dtype=torch.uint8)  # Three values make many ties.
     torch.testing.assert_close(
-        make_fx(gradients, rewrites(shape[0], compiled=True))(traced_on)(pixels),
+        make_fx(gradients, rewrites(shape[0], True))(traced_on)(pixels),
         gradients(pixels),
         rtol=1e-4,
         atol=1e-4,

@@ -8,10 +8,9 @@ from sgmcmc.functional import BATCHED_SIZE
 from sgmcmc.model.layers import is_deep
 
 LAPLACE_LIMIT = 500  # Parameters, up to which the Hessian is worth its cost.
-KRONECKER_LIMIT = 200_000  # Numbers of all chains together, up to which that mass is known to repay its slower steps.
+KRONECKER_LIMIT = 2**20  # Numbers of all chains together, up to which that mass is known to repay its slower steps.
 NETWORK_ERROR = 0.01  # MCLMC's energy error for each parameter, where the user gives none.
-MICROCANONICAL_STEPS = 1000  # A shorter run's warm-up may not find a start.
-KRONECKER_STEPS = 3000  # A shorter run's warm-up may not settle it.
+KRONECKER_STEPS = 1000  # A shorter run's warm-up may not settle that mass.
 
 
 class Style(NamedTuple):
@@ -31,9 +30,8 @@ def style_of(module: nn.Module, small: bool, resident: bool, gibbs: bool) -> Sty
     return Style(0.04, cycles=False, reshuffled=True) if resident and not small else Style(0.1)
 
 
-def suits_kronecker(module: nn.Module, numbers: int, batches: float, steps: int) -> bool:
-    """For a network on resident data, whose batches can be drawn independently, as discounting their noise needs."""
-    return is_deep(module) and numbers <= KRONECKER_LIMIT and batches > 1 and steps >= KRONECKER_STEPS
+def suits_kronecker(module: nn.Module, numbers: int, steps: int) -> bool:
+    return is_deep(module) and numbers <= KRONECKER_LIMIT and steps >= KRONECKER_STEPS
 
 
 def usual_chains(size: int, batch_size: int, identifiable: bool) -> int:

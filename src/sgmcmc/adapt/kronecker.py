@@ -16,7 +16,7 @@ from sgmcmc.engine.weights import Weights
 
 LONGEST_SIDE = 2048  # An eigendecomposition costs its cube.
 SHORT_SIDE, ASPECT = 512, 128  # A longer side is factored only if it is at most so many times the other.
-LEADING = 6  # Of a longer side's eigenvectors, one in so many is used. All of them would cost more than the gradient.
+LEADING, LEADING_SHARE = 128, 6  # A long side turns so many of its directions, or one in so many if that is more.
 FACTOR_EVERY = 4  # Gradients, since the factors cost more than the squares and change more slowly.
 
 
@@ -41,12 +41,17 @@ def layers(weights: Weights) -> list[tuple[tuple[int, int, bool], list[int]]]:
 
 def kronecker_bytes(weights: Weights) -> int:
     """Of the bases and, in the warm-up, the factors; and of the five numbers that each weight gets."""
-    numbers = 2 * sum(size**2 for _, sizes in layers(weights) for size in sizes) + 5 * weights.size
+    numbers = sum(size * (size + _width(size)) for _, sizes in layers(weights) for size in sizes) + 5 * weights.size
     return numbers * len(weights.position) * weights.position.element_size()
 
 
 def _unit_side(size: int) -> Tensor:
-    return torch.eye(size) if size <= SHORT_SIDE else torch.zeros(size, 2 * (size // LEADING))
+    return torch.eye(size) if _width(size) == size else torch.zeros(size, _width(size))
+
+
+def _width(size: int) -> int:
+    """Of a side in a `Basis`. Turning all of a long side's directions would cost more than the gradient."""
+    return size if size <= 3 * LEADING else 2 * max(LEADING, size // LEADING_SHARE)
 
 
 def _eigenvectors(factor: Tensor, like: Tensor) -> Tensor:

@@ -28,7 +28,6 @@ HEAT, HEAT_EPOCHS = 0.7, 40
 # A loader's batches may cancel each other's noise over an epoch, and that of control variates grows away from their
 # anchor. Such noise gets a small share, of which half is discounted.
 UNSURE_HEAT, UNSURE_DISCOUNT = 0.1, 0.5
-DESCENT = 3  # The first third of the warm-up looks for a start.
 BASES, UPDATES, PAIRS = 9, 100, 1000  # In a warm-up.
 
 
@@ -147,7 +146,8 @@ class KroneckerTuner(Tuner):
         return bool(target and target.order.independent and not (target.full_batch or self.control_variates))
 
     def _descent_steps(self, setup: Setup) -> int:
-        return setup.plan.warm_up // DESCENT
+        """Optimising reaches good features sooner than sampling does. But a prior's scales would shrink under it."""
+        return setup.plan.warm_up * (1 if setup.potential.learned else 2) // 3
 
     def _stride(self, setup: Setup) -> int:
         return max(1, setup.plan.warm_up // PAIRS)

@@ -81,15 +81,11 @@ class Rereadable(Protocol):
         """Rows × the numbers that each meets: about what a gradient on all the data costs."""
 
     @property
-    def repeats(self) -> bool:
-        """Whether the same rows give the same loss each time."""
-
-    @property
-    def chance(self) -> list[str]:
+    def randomness(self) -> list[str]:
         """Why the loss on all the data is not one exact function of the weights, if it is not."""
 
     def target(self, weights: Weights, seed: int, independent: bool, whole: bool, exact: bool) -> Target:
-        """With `whole`, each of its batches is all the data. `exact` says that there is no `chance`."""
+        """With `whole`, each of its batches is all the data. `exact` says that there is no `randomness`."""
 
 
 class ResidentTarget(Target):

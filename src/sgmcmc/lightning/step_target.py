@@ -52,18 +52,18 @@ class LoaderData:
         return self.feed.rows * (max(self._parameters, self._row_bytes / 4) + 20)
 
     @cached_property
-    def repeats(self) -> bool:
+    def _repeats(self) -> bool:
         tries = (
             self._loss_and_gradient(self.feed, [list(range(self.feed.per_batch))], seed) for seed in range(REPEATS)
         )
         return all(map(partial(agree, next(tries)), tries))
 
     @cached_property
-    def chance(self) -> list[str]:
+    def randomness(self) -> list[str]:
         feed, reading = self.feed, self.step.reading
         if reading and UNCOUNTABLE.intersection(reading.faults) and feed.units > feed.per_batch:
             return ["a loss that depends on which rows share a batch"]
-        if not self.repeats:
+        if not self._repeats:
             return ["randomness in training_step or in the data"]
         with self._trying(0), torch.no_grad():
             if any(self.step.as_written(load()) is None for load in self.chunks):

@@ -56,8 +56,8 @@ class Display:
         notes = [*workload.notes, *filter(None, [settings.kernel.caveat])]
         if settings.learned_mass == "kronecker":
             notes.append(f"The mass takes {kronecker_bytes(run.weights) / 1e6:,.1f} MB of memory.")
-        if run.chance:
-            notes.append(f"Active {' and '.join(run.chance)} changes the target: the loss is averaged over it.")
+        if run.randomness:
+            notes.append(f"Active {' and '.join(run.randomness)} changes the target: the loss is averaged over it.")
         if settings.until_ess:
             notes.append(
                 f"It goes on until {settings.until_ess:,} effective draws, for at most {workload.steps:,} steps."

@@ -12,7 +12,7 @@ from torch import Tensor
 from sgmcmc.batches import rows_in, tensors_in
 from sgmcmc.engine.weights import Weights
 from sgmcmc.errors import SettingError
-from sgmcmc.functional import Tensors, call_with, like_own, over_samples, seeded
+from sgmcmc.functional import Tensors, call_with, in_groups, like_own, over_samples, seeded
 from sgmcmc.model.likelihoods import Likelihood
 from sgmcmc.posterior.calls import Call, HeadsCall, LossCall
 from sgmcmc.posterior.metrics import Mixture, scores
@@ -143,10 +143,9 @@ class Evaluation:
                 rows, most = max(rows_in(call.inputs), (call.numbers() + size) // 32), max(1, RESULTS // max(size, 1))
                 most = 1 if isinstance(call, LossCall) else most  # Batched samples would not share its noise.
                 traced, wanted = [], TRACED - sum(part.shape[1] for part in trace)
-                for parts in zip(*(tensor.split(most) for tensor in samples.values()), strict=True):
+                for group in in_groups(samples, most):
                     with torch.random.fork_rng(devices=[]):  # A loader may draw random numbers too.
                         torch.default_generator.manual_seed(len(self.trace))  # Some distributions are scored by draws.
-                        group = dict(zip(samples, parts, strict=True))
                         heads = over_samples(module, group, {}, partial(call.scored, count), rows)
                     mixtures += [Mixture() for _ in range(place + len(heads) - len(mixtures))]
                     for mixture, values in zip(mixtures[place:], heads, strict=False):

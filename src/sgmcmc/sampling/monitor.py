@@ -17,6 +17,7 @@ from sgmcmc.runs.store import Writer
 from sgmcmc.sampling.display import Display
 from sgmcmc.sampling.evaluation import Batches, Evaluation
 from sgmcmc.sampling.hparams import log_row
+from sgmcmc.sampling.overrides import overrides
 from sgmcmc.sampling.planning import next_length
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.summary import diagnose
@@ -71,15 +72,12 @@ class Monitor:
         self._log(values)
         if self._tuning and chain.step >= self.run.plan.warm_up:
             self._tuning = False
-            self.display.console.print(f"The warm-up chose: {self.run.overrides()}", soft_wrap=True)
-        if self._compiling and (recorded := self.run.recorded) and recorded.preparing_seconds:
-            self.seconds["compiling"], recorded.preparing_seconds = (
-                self.seconds["compiling"] + recorded.preparing_seconds,
-                0,
-            )
-        if self._compiling and self.run.recorded and (failure := self.run.recorded.failure):
-            self._compiling = False
-            self.display.console.print(f"Steps are not compiled, so the run is slower. {failure}")
+            self.display.console.print(f"The warm-up chose: {overrides(self.run)}", soft_wrap=True)
+        if self._compiling and (recorded := self.run.recorded):
+            self.seconds["compiling"] += recorded.preparing_seconds
+            recorded.preparing_seconds, self._compiling = 0, not recorded.failure
+            if recorded.failure:
+                self.display.console.print(f"Steps are not compiled, so the run is slower. {recorded.failure}")
         if time.perf_counter() - self._shown > 0.2 or chain.finished:
             self._shown = time.perf_counter()
             self.display.progress(self.run, self.store.count * len(chain.state.position))
@@ -129,7 +127,7 @@ class Monitor:
             "chains": chains,
             "temperature": float(run.settings.temperature),
             "seconds": dict(self.seconds),
-            "chosen": run.overrides() or None,
+            "chosen": overrides(run) or None,
             "metrics": {},
             "warnings": [],
         } | entries

@@ -12,8 +12,8 @@ LEAST_WARM_UP = 8
 LEAST_FOR_SCALES = 40  # Steps of warm-up, which give three updates.
 
 
-def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learns: bool, gibbs: bool) -> None:
-    """A method that does not suit the model, whose loss depends on `chance`, or the plan."""
+def refuse_unsuitable(settings: Settings, setup: Setup, randomness: list[str], learns: bool, gibbs: bool) -> None:
+    """A method that does not suit the model, whose loss depends on `randomness`, or the plan."""
     kernel, plan, size = settings.kernel, setup.plan, setup.weights.size
     name, corrected, learned_mass = (
         type(kernel).__name__,
@@ -22,8 +22,8 @@ def refuse_unsuitable(settings: Settings, setup: Setup, chance: list[str], learn
     )
     learns_scales = setup.potential.learned and not isinstance(settings.kernel, Auto)  # There it may be the default.
     faults = {
-        f"{name if kernel.proposes else 'control_variates'} needs an exact U, and with {' and '.join(chance)} there is "
-        "none. Use sghmc or csghmc, without control variates": chance
+        f"{name if kernel.proposes else 'control_variates'} needs an exact U, and with {' and '.join(randomness)} there is "
+        "none. Use sghmc or csghmc, without control variates": randomness
         and (kernel.proposes or settings.control_variates),
         "MCLMC needs one fixed U, and Gibbs steps keep changing it. Use hmc or sghmc, or a prior without them, such as "
         "a Gaussian with std=auto": gibbs and isinstance(kernel, MCLMC),

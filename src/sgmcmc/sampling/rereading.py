@@ -36,16 +36,15 @@ def use_of(run: "Run", data: Rereadable, size: int, saved: dict[str, Any]) -> Us
         return Use(*saved.get("rereading", ()))
     settings, kernel, workload = run.settings, run.settings.kernel, run.workload
     several, needed, tuned = (settings.chains or 1) > 1, bool(settings.needs_target), tuning.finds_start(run)
-    left_open = run.automatic and not (kernel.lr or settings.schedule or settings.control_variates)
     is_small = run.identifiable and all(parameter.requires_grad for parameter in run.module.parameters())
     pays = is_small and (tuned or several) and data.work <= CHECK_WORK
-    is_network = not (run.identifiable or run.chance or run.on_backbone) and is_deep(run.module)
-    suits = left_open and is_network and size <= choices.KRONECKER_LIMIT and settings.mass is None
-    suits &= workload.steps >= (choices.KRONECKER_STEPS if workload.batches > 1 else choices.MICROCANONICAL_STEPS)
-    own_batches = suits and data.is_quick and data.work < math.inf and data.repeats
-    exact = (needed or pays or (own_batches and workload.batches == 1)) and not run.chance and not data.chance
+    is_network = not (run.identifiable or run.on_backbone) and is_deep(run.module)
+    suits = is_network and settings.mass is None and choices.suits_kronecker(run.module, size, workload.steps)
+    own_batches = settings.is_left_open and suits and data.is_quick and data.work < math.inf
+    own_batches = own_batches and (workload.batches > 1 or not (run.randomness or data.randomness))
+    exact = (needed or pays or (own_batches and workload.batches == 1)) and not run.randomness and not data.randomness
     every_step = kernel.proposes and not isinstance(kernel, CorrectedKernel)
-    if left_open and exact and pays:
+    if settings.is_left_open and exact and pays:
         has_mass = settings.mass is not None and settings.learned_mass not in ("diagonal", "dense")
         every_step = not has_mass and data.work <= STEP_WORK
     chains = 1
@@ -53,6 +52,6 @@ def use_of(run: "Run", data: Rereadable, size: int, saved: dict[str, Any]) -> Us
         chains = 16 if every_step else 4  # On all the data they are batched, and otherwise they take turns.
     elif tuned and exact and is_network and (every_step or own_batches):
         chains = choices.microcanonical_chains(size, workload.rows or workload.num_data)
-    refreshes = isinstance(kernel, Baseline) and not isinstance(kernel, MCDropout) and "BatchNorm" in run.chance
+    refreshes = isinstance(kernel, Baseline) and not isinstance(kernel, MCDropout) and "BatchNorm" in run.randomness
     target = needed or exact or own_batches or refreshes or (several and data.is_quick)
     return Use(target, exact, every_step, chains, own_batches)

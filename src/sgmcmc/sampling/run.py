@@ -67,7 +67,7 @@ class Run:
         potential = Potential(self.weights, workload.num_data)
         self.has_gibbs_steps = bool(potential.gibbs_laws or (self.likelihood and self.likelihood.gibbs))
         repeats = inspect_model(self.target) if isinstance(self.target, ResidentTarget) else self.rereading.exact
-        self.is_steady = repeats and not (self.has_gibbs_steps or self.chance)
+        self.is_steady = repeats and not (self.has_gibbs_steps or self.randomness)
         workload = self.workload
         laplace = None if saved else self._scatter(potential)
         self.tuning = saved["tuning"] if saved else tuning.choose(self, laplace)
@@ -83,7 +83,7 @@ class Run:
         collector = kernel.collector(setup, settings.burn_in) if isinstance(kernel, Baseline) else None
         adapters = [collector] if collector else tuning.adapters(self, potential, laplace)
         adapters += copy.deepcopy(list(settings.adapters))
-        refuse_unsuitable(self.settings, setup, self.chance, bool(adapters) and not collector, self.has_gibbs_steps)
+        refuse_unsuitable(self.settings, setup, self.randomness, bool(adapters) and not collector, self.has_gibbs_steps)
         every = max(log_every, self.plan.horizon // 500)
         self.chain = Chain(setup, adapters, collector, workload.steps_per_epoch, every, centred=self.identifiable)
         watched = self.identifiable and settings.temperature and not (self.is_steady or self.is_exact or collector)
@@ -99,9 +99,6 @@ class Run:
     def is_exact(self) -> bool:
         """Whether an accept step leaves no error from the step size."""
         return self.chain.setup.kernel.proposes and self.chain.setup.kernel.correction
-
-    def overrides(self) -> str:
-        return tuning.overrides(self)
 
     @property
     def momentum(self) -> float:
@@ -181,7 +178,7 @@ class Run:
         self.likelihood = likelihood_of(module, settings.likelihood)
         size = sum(free.numel() for free in prior.start.values())
         self.identifiable = size <= MOST_JUDGED and not has_hidden_units(module, prior.constrained)
-        self.chance = random_layers(module) + ["augmentation"] * self.workload.augmented
+        self.randomness = random_layers(module) + ["augmentation"] * self.workload.augmented
         self.is_resident = isinstance(data, Split)
         self.rereading = Use() if isinstance(data, Split | None) else use_of(self, data, size, saved)
         chains = saved["method"]["chains"] if saved else max(tuning.usual_chains(self, size), self.rereading.chains)
@@ -202,8 +199,8 @@ class Run:
             self.target = data.target(self.weights, self.seed, independent, use.every_step, use.exact)
             if use.every_step:
                 self.workload = replace(self.workload, batch_size=self.workload.rows)
-            if settings.needs_target and not self.chance:
-                self.chance = [] if use.exact else data.chance
+            if settings.needs_target and not self.randomness:
+                self.randomness = [] if use.exact else data.randomness
 
     def _scatter(self, potential: Potential) -> Laplace | None:
         """Start the chains apart, unless the weights are trained ones. Returns the one mode that they all lead to."""

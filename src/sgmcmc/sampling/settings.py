@@ -84,6 +84,11 @@ class Settings:
         return replace(self, kernel=kernel, burn_in=0, samples=1, adapters=(), directory=directory, **unset)
 
     @property
+    def is_left_open(self) -> bool:
+        """Whether `Auto` is free to choose its kernel."""
+        return isinstance(self.kernel, Auto) and not (self.kernel.lr or self.schedule or self.control_variates)
+
+    @property
     def learned_mass(self) -> str | None:
         return self.mass if isinstance(self.mass, str) else None
 

@@ -11,9 +11,9 @@ from sgmcmc.engine.target import exact
 from sgmcmc.kernels.mclmc import EXACT_ERROR
 from sgmcmc.posterior.posterior import Posterior, labels
 from sgmcmc.posterior.verdict import UNRELIABLE, Findings, Judged, as_approximate
+from sgmcmc.sampling.overrides import scale_overrides
 from sgmcmc.sampling.run import Run
 from sgmcmc.sampling.spread import BLOCKS, Moments, Spread
-from sgmcmc.sampling.tuning import scale_overrides
 
 DISPERSION_WORK = 2e10  # Draws × data × parameters that the exact gradients may cost.
 DISPERSION_PASS, DISPERSION_ALARM = 1.15, 1.2
@@ -65,7 +65,7 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: lis
         cure = " ".join([f"sampler=mclmc sampler.kernel.energy_error={EXACT_ERROR:g}", *scale_overrides(run)])
         text = (
             f"The step's energy error of {error:g} explores quickly, and leaves a bias of unknown size. A pass needs "
-            f"at most {EXACT_ERROR:g}: use {cure}, and run longer."
+            f"at most {EXACT_ERROR:g}: run longer, with {cure}, or in Python MCLMC({EXACT_ERROR:g})."
         )
         summary["advice"], checks["doubts"] = [text, *summary["advice"]], [text, *own.doubts]
         return as_approximate(summary, "approximate: MCLMC with a large step")

@@ -50,11 +50,10 @@ def with_mass(run: "Run", saved: dict[str, Any]) -> Settings:
         return settings
     if saved:
         suits = saved["method"]["mass"] == "kronecker"
-    elif isinstance(settings.kernel, MCLMC) or _suits_microcanonical(run):
+    elif isinstance(settings.kernel, MCLMC):
         suits = not run.identifiable
     else:
-        steps, numbers = first_horizon(settings, run.workload, quick=False), run.weights.position.numel()
-        suits = _sets_own_steps(run) and choices.suits_kronecker(run.module, numbers, run.workload.batches, steps)
+        suits = _suits_kronecker(run)
     return replace(settings, mass="kronecker") if suits else settings
 
 
@@ -78,13 +77,12 @@ def choose(run: "Run", laplace: Laplace | None) -> str | None:
         return "adjusted" if settings.kernel.correction and run.identifiable else "microcanonical"
     if not run.automatic:
         return None
-    if _suits_microcanonical(run) and run.is_steady and settings.learned_mass == "kronecker":
-        return "microcanonical"
     if settings.learned_mass == "kronecker":
-        return "kronecker"
+        has_exact_gradients = run.workload.batches == 1 and run.is_steady
+        return "microcanonical" if has_exact_gradients and _suits_kronecker(run) else "kronecker"
     learned = settings.mass is None or settings.learned_mass in ("diagonal", "dense")
     is_exact = run.is_steady and run.target and run.target.full_batch
-    if run.identifiable and is_exact and _is_left_open(settings) and learned:
+    if run.identifiable and is_exact and settings.is_left_open and learned:
         return "adjusted"
     return "gaussian" if laplace and laplace.fits else "online"
 
@@ -135,48 +133,13 @@ def adapters(run: "Run", potential: Potential, laplace: Laplace | None) -> list[
     return found + [LearnNoise()] * (kernel.noise_estimate == "fisher")
 
 
-def overrides(run: "Run") -> str:
-    """What the warm-up settled on, as overrides that repeat it. An lr would rule out the accept step."""
-    scales = scale_overrides(run)
-    if not run.automatic:
-        return " ".join(scales)
-    if run.tuning == "microcanonical":
-        chains = len(run.weights.position)
-        error = f"sampler.kernel.energy_error={choices.NETWORK_ERROR}"
-        return " ".join(["sampler=mclmc", error, f"sampler.chains={chains}", *scales])
-    chosen = {
-        "kernel.lr": None if run.is_exact else f"{run.chain.lr:.3g}",
-        "kernel.momentum": f"{run.momentum:.3g}",
-        "mass": run.settings.learned_mass,
-        "control_variates": str(bool(run.chain.state.data.anchor)).lower(),
-        "chains": len(run.weights.position),
-    }
-    return " ".join(["sampler=auto", *(f"sampler.{key}={value}" for key, value in chosen.items() if value), *scales])
-
-
-def scale_overrides(run: "Run") -> list[str]:
-    """For the prior's learned scales, if any. One list cannot stand for those of several patterns."""
-    if run.weights.prior.text.count("std='auto'") > 1:
-        return [f"prior={{{run.prior_text}}}"]
-    learned = run.chain.state.prior.scales
-    return [f"model.prior.std=[{','.join(map(str, learned))}]"] * bool(learned)
-
-
-def _sets_own_steps(run: "Run") -> bool:
-    """Whether a network's tuner is free to give each direction its step."""
-    kernel = run.settings.kernel
-    is_free = isinstance(kernel, Auto) and kernel.given_momentum is None and _is_left_open(run.settings)
-    return is_free and (run.is_resident or run.rereading.own_batches) and not (run.identifiable or run.chance)
-
-
-def _suits_microcanonical(run: "Run") -> bool:
-    steps = first_horizon(run.settings, run.workload, quick=False)
-    is_cheap = run.workload.batches == 1 and run.weights.position.numel() <= choices.KRONECKER_LIMIT
-    return _sets_own_steps(run) and is_deep(run.module) and is_cheap and steps >= choices.MICROCANONICAL_STEPS
-
-
-def _is_left_open(settings: Settings) -> bool:
-    return not (settings.kernel.lr or settings.schedule or settings.control_variates)
+def _suits_kronecker(run: "Run") -> bool:
+    """Its tuner sets each direction's step, and needs either exact gradients or batches that it draws itself."""
+    settings, workload = run.settings, run.workload
+    is_free = settings.is_left_open and getattr(settings.kernel, "given_momentum", None) is None
+    has_batches = (run.is_resident or run.rereading.own_batches) and (workload.batches > 1 or not run.randomness)
+    steps, numbers = first_horizon(settings, workload, quick=False), run.weights.position.numel()
+    return is_free and has_batches and not run.identifiable and choices.suits_kronecker(run.module, numbers, steps)
 
 
 def _is_small(run: "Run") -> bool:

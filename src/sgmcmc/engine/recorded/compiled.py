@@ -24,7 +24,7 @@ _SCATTERS = ("index_add", "index_put", "scatter", "embedding", "gather")
 
 
 def cpu_steps(chain: Chain, target: ResidentTarget, wanted: bool) -> "CompiledSteps | None":
-    """Compiled where that is `wanted` or pays; else traced where that pays. A small model's gradient is traced anyway."""
+    """Compiled where that is `wanted` or pays, or else traced. A small model's gradient is traced anyway."""
     if wanted or pays(chain, target):
         return CompiledSteps(chain, target, compiles=True)
     is_middling = len(chain.state.position) == 1 and BATCHED_SIZE < target.weights.size <= TRACED_SIZE
