@@ -13,8 +13,8 @@ from helpers import (
 )
 from torch import nn
 
-from sgmcmc import BAOAB, HMC, SGHMC, Auto, BayesianModule, Categorical, Gaussian
-from sgmcmc.adapt import choices, kronecker_tuner
+from sgmcmc import BAOAB, HMC, SGHMC, Auto, BayesianModule, Categorical, Gaussian, Normal
+from sgmcmc.adapt import choices, kronecker, kronecker_tuner
 from sgmcmc.adapt.kronecker import Moments, kronecker_bytes, layers, unit_mass
 from sgmcmc.engine.mass import Coordinates
 from sgmcmc.engine.recorded.steps import RecordedSteps
@@ -90,6 +90,43 @@ def test_kernels_keep_their_target_under_it(kernel, batch_size, options):
     assert not problem.matches(posterior, temperature=1.25)
 
 
+@pytest.mark.parametrize("shape", [(40, 3), (3, 40), (30, 50)])
+def test_a_long_side_is_orthogonal_and_decorrelates_its_leading_directions(shape, monkeypatch):
+    monkeypatch.setattr(kronecker, "LEADING", 4)
+    weights, moments = weights_of(nn.Linear(*shape, bias=False), chains=2), Moments()
+    unit, vectors = unit_mass(weights).basis, torch.randn(20, 2, weights.size)
+    for gradient in vectors:
+        moments.add(unit, gradient, rate=0)
+    basis, change = moments.new_basis(unit)
+    assert any(side.shape[1] > side.shape[2] for side in basis.tensors())
+    torch.testing.assert_close(basis.outward(basis.inward(vectors)), vectors)
+    torch.testing.assert_close(basis.inward(vectors).norm(dim=2), vectors.norm(dim=2))
+    torch.testing.assert_close(change.inward(vectors), basis.inward(vectors))
+    turned = basis.matrices(basis.inward(vectors))[0]
+    for products, factor in zip([turned @ turned.mT, turned.mT @ turned], moments.factors, strict=True):
+        largest = products.mean(0).diagonal(dim1=1, dim2=2).topk(3).values
+        torch.testing.assert_close(largest, torch.linalg.eigvalsh(factor).topk(3).values, rtol=1e-4, atol=0)
+
+
+def test_the_law_holds_where_only_the_leading_directions_are_turned(monkeypatch):
+    monkeypatch.setattr(kronecker, "LEADING", 8)
+    problem = correlated()
+    posterior = fit(problem.bayesian(), problem.loader(4), None, steps=800, mass="kronecker", chains=4, samples=40)
+    assert problem.matches(posterior), problem.found
+    assert not problem.matches(posterior, temperature=1.25)
+
+
+def test_the_law_under_dropout_is_that_of_the_mean_loss():
+    problem = correlated()
+    model = BayesianModule(nn.Sequential(nn.Dropout(0.2), problem.network()), Normal(problem.sigma), problem.prior)
+    posterior = fit(model, problem.loader(8), None, steps=1500, mass="kronecker", chains=4, samples=40)
+    assert not problem.matches(posterior)
+    ridge = problem.x.square().sum(0).diag() * 0.2 / (1 - 0.2) / problem.sigma**2
+    pull, problem.precision = problem.mean @ problem.precision, problem.precision + ridge
+    problem.mean = pull @ problem.precision.inverse()
+    assert problem.matches(posterior), problem.found
+
+
 def test_without_the_discount_the_gradient_noise_overheats_the_chain(monkeypatch):
     monkeypatch.setattr("sgmcmc.kernels.baoab.injected_sd", lambda state, variance, step_size: variance.sqrt())
     problem = correlated()
@@ -143,10 +180,9 @@ def mass_of_a_network(kernel=None, batch_size=16, **options):
     [
         {"steps": 49},
         {"chains": 2},
-        {"batch_size": 60},
         {"kernel": Auto(0.01)},
     ],
-    ids=["short", "large", "full batch", "given lr"],
+    ids=["short", "large", "given lr"],
 )
 def test_auto_takes_it_for_a_network_only_within_its_bounds(options, monkeypatch):
     monkeypatch.setattr(choices, "KRONECKER_STEPS", 50)

@@ -84,7 +84,7 @@ def network_run(kernel=None, **options):
 
 @pytest.mark.parametrize("kernel", [None, MCLMC()], ids=str)
 def test_a_network_on_all_its_data_gets_a_large_step_and_says_that_it_is_approximate(kernel, monkeypatch):
-    monkeypatch.setattr(choices, "MICROCANONICAL_STEPS", 100)
+    monkeypatch.setattr(choices, "KRONECKER_STEPS", 100)
     posterior = network_run(kernel)
     assert posterior.verdict.startswith("approximate") and "energy_error=0.0005" in said(posterior)
     assert summary()["metrics"]["val/accuracy"] >= 0.9 and "r_hat" in summary()["diagnostics"]

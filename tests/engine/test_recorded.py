@@ -8,6 +8,7 @@ import torch
 from helpers import assert_same_draws, fit, summary
 from scipy import stats
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -113,6 +114,32 @@ def test_a_compiled_convolutional_network_gives_the_same_chain(monkeypatch):
 
     assert_same_draws(run("plain", False), run("compiled", True), rtol=1e-3, atol=1e-5)
     assert sum(taken) == 9
+
+
+def test_a_middling_model_is_traced_without_a_compiler_and_gives_the_same_chain(monkeypatch):
+    taken, advance = [], RecordedSteps.advance
+    monkeypatch.setattr(RecordedSteps, "advance", lambda *arguments: taken.append(advance(*arguments)) or taken[-1])
+    monkeypatch.setattr("sgmcmc.engine.recorded.compiled.TRACED_STEPS", 10)
+    monkeypatch.delattr(torch._inductor, "standalone_compile")
+
+    def run(compile):
+        torch.manual_seed(0)
+        loader = DataLoader(TensorDataset(photographs(40), torch.arange(40) % 10), 8, shuffle=True)
+        options = {"steps": 10, "samples": 2, "temperature": 1e-3, "trainer": {"accelerator": "cpu"}}
+        model = cifar_cnn(Gaussian(0.1), dropout=0.1)
+        return fit(model, loader, SGHMC(0.003), directory=str(compile), compile=compile, **options)
+
+    assert_same_draws(run(False), run(None), rtol=1e-3, atol=1e-5)
+    assert sum(taken) == 9
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_a_sweep_compiles_once():
+    job = ["sampler=sgld", "sampler.compile=true", "trainer.max_steps=20", "trainer.accelerator=cpu"]
+    before = counters["inductor"].copy()
+    train(["-m", *job, "sampler.kernel.lr=0.01,0.02", "seed=0,1", "hydra.sweep.dir=sweep"])
+    used = counters["inductor"] - before
+    assert used["fxgraph_cache_hit"] >= 3 and used["fxgraph_cache_hit"] + used["fxgraph_cache_miss"] == 4
 
 
 @pytest.mark.parametrize(

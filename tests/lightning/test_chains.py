@@ -202,6 +202,30 @@ def test_a_hook_that_edits_the_batch_does_so_for_every_chain(kernel):
     assert problem.matches(posterior), problem.found
 
 
+class Negating(pl.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.seen.append(index)
+        batch[1] = -batch[1]
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("batches", ["own", "shared", "all the rows"])
+def test_a_callback_that_edits_the_batch_does_so_once_for_every_chain(batches, place, monkeypatch):
+    if batches == "shared":
+        monkeypatch.setattr("sgmcmc.lightning.step_target.LoaderData.is_quick", False)
+        monkeypatch.setattr("sgmcmc.sampling.rereading.CHECK_WORK", 0)
+    problem, kernel = Conjugate(outputs=60), None if batches == "all the rows" else BAOAB(0.003, 0.7)
+    callbacks = [sampler := Sampler(kernel, chains=3, prior=problem.prior, burn_in=0.4, seed=0, verbose=False)]
+    callbacks.insert(place, negating := Negating())
+    pl.Trainer(max_steps=200, callbacks=callbacks, **QUIET).fit(theirs(problem), problem.loader())
+    assert not problem.matches(sampler.posterior) and len(negating.seen) == 200
+    problem.mean = -problem.mean
+    assert problem.matches(sampler.posterior), problem.found
+
+
 def test_a_bayesian_modules_hook_edits_the_batch_for_every_chain_too():
     class Negating(BayesianModule):
         def on_train_batch_start(self, batch, index):
@@ -220,12 +244,19 @@ def test_auto_takes_all_the_rows_of_a_small_model_and_runs_until_it_has_enough()
     assert posterior.summary["diagnostics"]["acceptance"] > 0.8 and problem.matches(posterior, bias=0.05)
 
 
-@pytest.mark.parametrize(("batch_size", "chosen"), [(16, "mass=kronecker"), (60, "sampler=mclmc")])
-def test_auto_treats_a_network_as_it_does_on_the_fast_path(batch_size, chosen, monkeypatch):
+@pytest.mark.parametrize(
+    ("batch_size", "layer", "chosen"),
+    [
+        (16, nn.Identity(), "mass=kronecker"),
+        (16, nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(0.1)), "mass=kronecker"),
+        (60, nn.Identity(), "sampler=mclmc"),
+        (60, nn.Dropout(0.1), "mass=diagonal"),
+    ],
+)
+def test_auto_treats_a_network_as_it_does_on_the_fast_path(batch_size, layer, chosen, monkeypatch):
     monkeypatch.setattr("sgmcmc.adapt.choices.KRONECKER_STEPS", 400)
-    monkeypatch.setattr("sgmcmc.adapt.choices.MICROCANONICAL_STEPS", 400)
     own = Classifier()
-    own.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+    own.net = nn.Sequential(nn.Linear(4, 8), layer, nn.Tanh(), nn.Linear(8, 3))
     bundled, loader = BayesianModule(copy.deepcopy(own.net), Categorical()), class_loader(batch_size=batch_size)
     options = {"steps": 400, "prior": Gaussian(), "chains": 2}
     runs = [fit(module, loader, None, directory=name, **options) for name, module in [("a", own), ("b", bundled)]]

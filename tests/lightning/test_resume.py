@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -55,6 +56,11 @@ def sample(kind, directory="run", **options):
     if kind == "kronecker":
         options |= {"steps": 100, "mass": "kronecker", "chains": 2, "samples": 8}
         return fit(bayesian_classifier(prior), class_loader(), None, directory=directory, **options)
+    if kind == "own batches":
+        with patch("sgmcmc.adapt.choices.KRONECKER_STEPS", 0):
+            posterior = fit(Augmented(), class_loader(), None, steps=100, samples=8, directory=directory, **options)
+        assert "kronecker" in posterior.summary["chosen"]
+        return posterior
     if kind.startswith("auto"):
         module, loader = (
             (bayesian_classifier(prior), class_loader())
@@ -110,7 +116,7 @@ def interrupt(at_step, kind, step, number=signal.SIGTERM):
     ("kind", "step"),
     [(kind, step) for kind in ("resident", "stateful") for step in (3, 12, 17, 30, 40)]
     + [("stateless", 4), ("stateless", 16), ("own generator", 16)]
-    + [("kronecker", 7), ("kronecker", 15)]
+    + [("kronecker", 7), ("kronecker", 15), ("kronecker", 25), ("own batches", 14), ("own batches", 51)]
     + [("auto", 1), ("auto", 7), ("auto", 30), ("auto on a Gaussian", 3), ("auto on a Gaussian", 30)],
 )
 def test_an_interrupted_run_resumes_bit_for_bit(kind, step, at_step, capsys):

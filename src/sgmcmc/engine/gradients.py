@@ -12,7 +12,6 @@ from sgmcmc.engine.weights import Weights
 from sgmcmc.functional import BATCHED_SIZE, Tensors, call_with
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-HEAVY = 2**17  # Rows × data, past which tracing takes longer than the overhead that it saves.
 
 
 class Gradients:
@@ -35,7 +34,7 @@ class Gradients:
             key = (len(position), targets.shape, shared, differentiate, self.weights.module.training)
             if key not in self._ways:
                 batched = partial(self.batched, shared=shared, differentiate=differentiate)
-                self._ways[key] = Traced(self.weights, batched, len(position) * targets.numel() <= HEAVY)
+                self._ways[key] = Traced(self.weights, batched)
             if found := self._ways[key](position, inputs, targets):
                 return found
 

@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sgmcmc.compat import is_a
 from sgmcmc.data.tensors import Batches
 from sgmcmc.engine.gradients import in_turn
 from sgmcmc.engine.workload import Workload
@@ -89,6 +91,7 @@ class ClosureSource(Source):
         self._optimizer.transition = self.transition
         if several and not run.target:
             self._shared = []
+            self._step.done_editing = list(takewhile(lambda part: not is_a(part, "Sampler"), self.trainer.callbacks))
             run.workload.notes.append("The chains take the same batches, each with its own noise.")
         self._parameters = list(run.weights.parameters.values())
         self._gradient = torch.zeros_like(run.weights.position)

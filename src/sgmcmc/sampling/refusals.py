@@ -22,8 +22,8 @@ def refuse_unsuitable(settings: Settings, setup: Setup, randomness: list[str], l
     )
     learns_scales = setup.potential.learned and not isinstance(settings.kernel, Auto)  # There it may be the default.
     faults = {
-        f"{name if kernel.proposes else 'control_variates'} needs an exact U, and with {' and '.join(randomness)} there is "
-        "none. Use sghmc or csghmc, without control variates": randomness
+        f"{name if kernel.proposes else 'control_variates'} needs an exact U, and with "
+        f"{' and '.join(randomness)} there is none. Use sghmc or csghmc, without control variates": randomness
         and (kernel.proposes or settings.control_variates),
         "MCLMC needs one fixed U, and Gibbs steps keep changing it. Use hmc or sghmc, or a prior without them, such as "
         "a Gaussian with std=auto": gibbs and isinstance(kernel, MCLMC),

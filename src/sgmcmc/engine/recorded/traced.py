@@ -18,8 +18,8 @@ RECHECK = 1024  # The most calls between checks. Until then they come at each po
 class Traced:
     """Returns None once the model is seen to need its rows one by one: it cannot be batched, or it has a state."""
 
-    def __init__(self, weights: Weights, batched: Callable[..., tuple[Tensor, ...]], worth_tracing: bool) -> None:
-        self._weights, self._batched, self._worth_tracing = weights, batched, worth_tracing
+    def __init__(self, weights: Weights, batched: Callable[..., tuple[Tensor, ...]]) -> None:
+        self._weights, self._batched = weights, batched
         self._calls, self._usable = 0, True
         self._graph: Callable[..., Any] | None = None
 
@@ -34,7 +34,7 @@ class Traced:
 
     def _check(self, position: Tensor, *batch: Tensor) -> bool:
         module, buffers = self._weights.module, self._weights.own_buffers()
-        if self._worth_tracing and self._calls == TRACED_AT:
+        if self._calls == TRACED_AT:
             # Traced at another point, so that the check shows if it has frozen something that depends on the weights.
             with suppress(Exception), rehearsal(module, buffers):
                 faster = rewrites(1, compiled=False) if position.is_cpu else None

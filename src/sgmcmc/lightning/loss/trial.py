@@ -1,7 +1,7 @@
 """Calls of a module's training_step that leave no trace, on rows of our choosing."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -50,16 +50,6 @@ class Trial:
                 return batch
             return private.transferred(self.trainer, self.module, batch)
 
-    def hook_edits(self, batch: Any) -> bool:
-        """Whether the module's on_train_batch_start changes this batch, and so is a part of its step."""
-        before = [(tensor, tensor._version) for tensor in tensors_in(batch)]
-        for seed in range(REPEATS):
-            with seeded(seed), suppress(AttributeError):  # It needs what an earlier hook sets up.
-                self.module.on_train_batch_start(batch, 0)
-            if [(id(t), t._version) for t in tensors_in(batch)] != [(id(t), version) for t, version in before]:
-                return True
-        return False
-
     def carries_state(self, rows: Rows) -> bool:
         """Whether a batch's loss depends on the batch before it, other than through buffers, which each chain has."""
         batch, other = rows.indices[: rows.batch_size], rows.indices[-rows.batch_size :][::-1]
@@ -88,6 +78,17 @@ class Trial:
                 self.prepared = {name: value for name, value in vars(self.module).items() if before.get(name) is None}
                 return self.loss(rows, indices, seed, origins)
         return loss if loss is not None and loss.grad_fn else None
+
+
+def edits(hook: Callable[[Any, int], Any], batch: Any) -> bool:
+    """Whether a hook that takes a batch and its index changes the batch."""
+    before = [(tensor, tensor._version) for tensor in tensors_in(batch)]
+    for seed in range(REPEATS):
+        with seeded(seed), suppress(AttributeError):  # It needs what an earlier hook sets up.
+            hook(batch, 0)
+        if [(id(t), t._version) for t in tensors_in(batch)] != [(id(t), version) for t, version in before]:
+            return True
+    return False
 
 
 def _with_own_tensors(item: Any) -> Any:
