@@ -11,14 +11,12 @@ step sizes after --screen steps, the best burn-in and the first sample at which 
 import argparse
 import json
 import math
-import os
 import subprocess
-import tempfile
 from itertools import zip_longest
 from pathlib import Path
 from statistics import pstdev
 
-from benchmark import HERE, PEERS, python
+from benchmark import HERE, PEERS, python, train
 from peers.workloads import QUALITIES
 
 STEP_SIZES = {
@@ -27,20 +25,21 @@ STEP_SIZES = {
     ("mnist_bnn", "TorchUncertainty"): [0.003, 0.01, 0.02, 0.05, 0.1],
     ("cifar_cnn", "TorchUncertainty"): [0.002, 0.003, 0.005, 0.01, 0.02],
 }
-LENGTHS = {"mnist_bnn": [2000, 3000, 4000, 6000], "cifar_cnn": [10_000, 15_000], "airfoil": [10_000, 20_000, 40_000]}
+LENGTHS = {
+    "mnist_bnn": [2000, 3000, 4000, 6000],
+    "cifar_cnn": [7500, 10_000],
+    "airfoil": [10_000, 20_000, 40_000],
+}
 BDE_RUNS = [(8, 25_000), (10, 60_000)]  # Chains and steps. The last is the published setting.
 
 
-def ours(overrides, steps):
-    with tempfile.TemporaryDirectory() as run, tempfile.TemporaryDirectory() as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # Nothing is compiled yet.
-        python(HERE.parent / "train.py", *overrides, f"trainer.max_steps={steps}", f"hydra.run.dir={run}")
-        summary = json.loads(Path(run, "summary.json").read_text())
+def ours(overrides, steps, warm):
+    summary, _ = train([*overrides, f"trainer.max_steps={steps}"], warm)
     return {"nll": summary["metrics"]["test/nll"], "steps": steps, "seconds": summary["seconds"]["sampling"]}
 
 
 def peer(name, model, lr, steps):
-    return json.loads(python(HERE / "peers" / PEERS[name], name, model, "race", lr, steps)[0].splitlines()[-1])
+    return json.loads(python(HERE / PEERS[name], name, model, "race", lr, steps)[0].splitlines()[-1])
 
 
 def show(name, found):
@@ -54,10 +53,8 @@ def images(options):
         tried = STEP_SIZES.get((model, name)) or STEP_SIZES[model, "SGHMC"]
         sizes[name] = min(tried, key=lambda lr: show(f"  {name}, lr {lr}", peer(name, model, lr, options.screen)))
     for steps in options.steps or LENGTHS[model]:
-        if (
-            show("train.py", ours([f"model={model}", f"+trainer.val_check_interval={steps}"], steps))
-            <= QUALITIES[model].nll
-        ):
+        found = ours([f"model={model}", f"+trainer.val_check_interval={steps}"], steps, options.warm)
+        if show("train.py", found) <= QUALITIES[model].nll:
             break
     for name in options.against:
         show(f"{name}, lr {sizes[name]}", peer(name, model, sizes[name], options.most))
@@ -73,10 +70,10 @@ def airfoil(options):
     model = ["model=mlp", "model.hidden=[16,16,16,16]", "model.likelihood=heteroscedastic"]
     for steps, bde_run in zip_longest(options.steps or LENGTHS["airfoil"], BDE_RUNS * bool(options.bde)):
         if steps:
-            found = ours(data + model, steps)
+            found = ours(data + model, steps, options.warm)
             show("train.py", found | {"nll": found["nll"] - math.log(pstdev(targets))})
         if bde_run:
-            command = [options.bde, HERE / "peers" / "in_bde.py", options.uci, *map(str, bde_run)]
+            command = [options.bde, HERE / "in_bde.py", options.uci, *map(str, bde_run)]
             printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
             show(f"bde, {bde_run[0]} chains", json.loads(printed.splitlines()[-1]))
 
@@ -89,6 +86,7 @@ def main():
     parser.add_argument("--most", type=int, default=30_000, help="the steps after which a peer has failed")
     parser.add_argument("--against", nargs="*", choices=list(PEERS), default=list(PEERS))
     parser.add_argument("--lr", nargs=2, action="append", default=[], metavar=("PEER", "LR"), help="if it is known")
+    parser.add_argument("--warm", action="store_true", help="let train.py keep compiled code between runs")
     parser.add_argument("--uci", type=Path, help="the folder of airfoil.csv and airfoil-test-rows.json")
     parser.add_argument("--bde", help="the Python of an environment with sklearn-contrib-bde")
     options = parser.parse_args()

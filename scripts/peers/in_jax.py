@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from functools import partial
 
 import jax
@@ -103,8 +104,14 @@ def main(workload, seconds):
     def scan(state, data):
         return jax.lax.scan(lambda state, _: (step(state, data), None), state, length=length)[0]
 
-    results = [timed(step, 50, 1), timed(scan, 1, length)]
-    report(min(step for step, _ in results), sum(timed for _, timed in results))
+    # Only the better way's start-up counts.
+    started, results = time.perf_counter(), []
+    for way in [(step, 50, 1), (scan, 1, length)]:
+        before = time.perf_counter()
+        each, spent = timed(*way)
+        results.append((each, time.perf_counter() - before - spent, way[1] * way[2]))
+    each, start_up, untimed_steps = min(results)
+    report(each, time.perf_counter() - started - start_up, untimed_steps)
 
 
 if __name__ == "__main__":

@@ -13,17 +13,17 @@ WARM_STEPS = 20
 
 @dataclass
 class Workload:
-    """`steps` is the length of train.py's run, on a CPU and on a GPU."""
+    """`steps` is the model's default length."""
 
     batch_size: int
-    steps: dict[str, int]
+    steps: int
 
 
 WORKLOADS = {
-    "linear_regression": Workload(30, {"cpu": 250_000, "cuda": 40_000}),
-    "mnist_bnn": Workload(500, {"cpu": 15_000, "cuda": 20_000}),
-    "cifar_cnn": Workload(32, {"cpu": 8000, "cuda": 15_000}),
-    "pmf": Workload(4000, {"cpu": 20_000, "cuda": 20_000}),
+    "linear_regression": Workload(30, 5000),
+    "mnist_bnn": Workload(500, 10_000),
+    "cifar_cnn": Workload(64, 25_000),
+    "pmf": Workload(4000, 49_750),
 }
 
 
@@ -57,9 +57,9 @@ def seconds_per_step(advance, seconds):
     return (time.perf_counter() - start) / steps, time.perf_counter() - start
 
 
-def report(step, timed):
+def report(step, timed, untimed_steps=WARM_STEPS):
     """The seconds of one step, and of all that were timed."""
-    print(json.dumps({"step": step, "timed": timed}))
+    print(json.dumps({"step": step, "timed": timed, "untimed_steps": untimed_steps}))
 
 
 @dataclass

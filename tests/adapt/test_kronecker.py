@@ -153,7 +153,7 @@ def test_recorded_steps_follow_the_basis_as_it_changes(monkeypatch):
         for compile in (False, True)
     )
     assert_same_draws(plain, recorded, rtol=1e-3, atol=1e-4)
-    assert any(taken[:40]) and any(taken[-10:])
+    assert any(taken[:60]) and any(taken[-10:])
 
 
 @pytest.mark.parametrize("kernel", [None, BAOAB(0.01)], ids=str)

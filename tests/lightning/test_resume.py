@@ -116,7 +116,7 @@ def interrupt(at_step, kind, step, number=signal.SIGTERM):
     ("kind", "step"),
     [(kind, step) for kind in ("resident", "stateful") for step in (3, 12, 17, 30, 40)]
     + [("stateless", 4), ("stateless", 16), ("own generator", 16)]
-    + [("kronecker", 7), ("kronecker", 15), ("kronecker", 25), ("own batches", 14), ("own batches", 51)]
+    + [("kronecker", 7), ("kronecker", 15), ("kronecker", 25), ("own batches", 16), ("own batches", 52)]
     + [("auto", 1), ("auto", 7), ("auto", 30), ("auto on a Gaussian", 3), ("auto on a Gaussian", 30)],
 )
 def test_an_interrupted_run_resumes_bit_for_bit(kind, step, at_step, capsys):
