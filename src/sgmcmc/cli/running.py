@@ -48,7 +48,7 @@ def run(config: configs.Config, directory: Path, stored: configs.Config | None, 
     sampler = call(config["sampler"], "sampler", prior=prior, seed=seed, directory=directory, **start)
     sampler.labels = {group: config["names"][group] for group in ("model", "sampler")}
     sampler.resume_command = resume_command
-    trainer = build_trainer(config, module, [sampler, _SaveConfig(directory, config)], directory)
+    trainer = build_trainer(config, module, [sampler, *[_SaveConfig(directory, config)] * bool(stored)], directory)
     if count := ranks_to_start(trainer):
         del data, module  # Each rank builds its own.
         ranks.run_on(count, partial(run, config, directory, stored, resume_command))
