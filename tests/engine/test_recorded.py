@@ -135,9 +135,9 @@ def test_a_middling_model_is_traced_without_a_compiler_and_gives_the_same_chain(
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_a_sweep_compiles_once():
-    job = ["sampler=sgld", "sampler.compile=true", "trainer.max_steps=20", "trainer.accelerator=cpu"]
+    job = ["sampler=sghmc", "sampler.compile=true", "trainer.max_steps=20", "trainer.accelerator=cpu"]
     before = counters["inductor"].copy()
-    train(["-m", *job, "sampler.kernel.lr=0.01,0.02", "seed=0,1", "hydra.sweep.dir=sweep"])
+    train(["-m", *job, "lr_factor=1,2", "sampler.kernel.momentum=0.8,0.9", "hydra.sweep.dir=sweep"])
     used = counters["inductor"] - before
     assert used["fxgraph_cache_hit"] >= 3 and used["fxgraph_cache_hit"] + used["fxgraph_cache_miss"] == 4
 

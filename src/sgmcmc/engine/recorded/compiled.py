@@ -3,13 +3,11 @@
 The trace alone does away with autograd and the model's Python. A long run also has it compiled, by Inductor.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from sgmcmc.engine.chain import Chain
+from sgmcmc.engine.recorded.inductor import compiled
 from sgmcmc.engine.recorded.rehearsal import record
 from sgmcmc.engine.recorded.rewrites import TINY, rewrites
 from sgmcmc.engine.recorded.steps import RecordedSteps
@@ -20,7 +18,6 @@ from sgmcmc.functional import BATCHED_SIZE
 COMPILING_SECONDS = 6
 TRACED_STEPS, TRACED_SIZE = 1000, 10**6  # A larger model's time is all arithmetic.
 UNROLLED, LONG = 8, 80_000  # In a tiny model's long run, one call takes several steps. That is slower to compile.
-_SCATTERS = ("index_add", "index_put", "scatter", "embedding", "gather")
 
 
 def cpu_steps(chain: Chain, target: ResidentTarget, wanted: bool) -> "CompiledSteps | None":
@@ -46,17 +43,6 @@ def pays(chain: Chain, target: ResidentTarget) -> bool:
         if not (biased and halving and target.data.channels_last and len(chain.state.position) == 1):
             return False
     return chain.setup.plan.horizon * saved_seconds >= COMPILING_SECONDS
-
-
-def compiled(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
-    """Unlike `torch._inductor.compile`, this entry point reads and fills Inductor's cache on disk."""
-    options: dict[str, Any] = {"fallback_random": True, "pattern_matcher": False}  # Its patterns are slow to load.
-    # Scattered sums keep their order only on one thread, and a resumed run must repeat them exactly.
-    if any(name in graph.code for name in _SCATTERS):
-        options["cpp.threads"] = 1
-    return torch._inductor.standalone_compile(
-        graph, [*inputs], dynamic_shapes="from_example_inputs", options={"config_patches": options}
-    )
 
 
 class CompiledSteps(RecordedSteps):
