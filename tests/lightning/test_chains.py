@@ -226,6 +226,31 @@ def test_a_callback_that_edits_the_batch_does_so_once_for_every_chain(batches, p
     assert problem.matches(sampler.posterior), problem.found
 
 
+def negating_later(module, batch, index):
+    if module.global_step >= 20:
+        batch[1].neg_()
+
+
+@pytest.mark.parametrize("owner", ["callback", "module"])
+def test_an_edit_that_starts_late_reaches_every_chain_or_is_refused(owner):
+    def run(kernel):
+        callback = pl.callbacks.LambdaCallback(on_train_batch_start=lambda trainer, *rest: negating_later(*rest))
+        module = theirs(problem, **{"on_train_batch_start": negating_later} if owner == "module" else {})
+        options = {"trainer": {"callbacks": [callback] * (owner == "callback")}, "prior": problem.prior}
+        posterior = fit(
+            module, problem.loader(), kernel, steps=250, chains=3, burn_in=0.5, directory=str(kernel), **options
+        )
+        assert "on_train_batch_start" not in vars(module)
+        return posterior
+
+    problem = Conjugate(outputs=60)
+    posterior = run(BAOAB(0.003, 0.7))
+    problem.mean = -problem.mean
+    assert problem.matches(posterior), problem.found
+    with pytest.raises(SettingError, match="edits only some batches"):
+        run(None)
+
+
 def test_a_bayesian_modules_hook_edits_the_batch_for_every_chain_too():
     class Negating(BayesianModule):
         def on_train_batch_start(self, batch, index):

@@ -78,3 +78,27 @@ def test_it_takes_every_keyword_of_sampler():
 def test_a_mistake_is_named(data, options, message):
     with pytest.raises(SettingError, match=message):
         sampled(BayesianModule(nn.Linear(1, 1), Normal()), *data, **options)
+
+
+@pytest.mark.parametrize(
+    ("first", "batch_size", "cause"),
+    [
+        (nn.Hardtanh(-0.1, 0.1, inplace=True), 10, "changes its input in place"),
+        (nn.Dropout(inplace=True), 30, "changes its input in place"),
+        (nn.Embedding(2, 1, max_norm=1.0), 10, "max_norm"),
+    ],
+    ids=str,
+)
+def test_a_layer_that_changes_the_data_or_its_weights_is_refused_and_the_data_are_kept(first, batch_size, cause):
+    x = torch.ones(30, 1)
+    model = BayesianModule(nn.Sequential(first, nn.Linear(1, 1)), Normal())
+    with pytest.raises(SettingError, match=cause):
+        sampled(model, x, torch.randn(30), steps=50, batch_size=batch_size)
+    assert (x == 1).all()
+
+
+@pytest.mark.parametrize(("units", "advised"), [({}, True), ({"offset": 100, "unit": 20}, False)])
+def test_a_network_whose_targets_are_far_from_a_standard_scale_is_told_the_cure(units, advised):
+    model = BayesianModule(nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1)), Normal(**units))
+    posterior = sampled(model, torch.randn(30, 1), 100 + 20 * torch.tensor([-1.0, 1.0] * 15), steps=50)
+    assert any("Normal(offset=100, unit=20.3)" in line for line in posterior.summary["advice"]) == advised

@@ -91,8 +91,12 @@ class ClosureSource(Source):
         self._optimizer.transition = self.transition
         if several and not run.target:
             self._shared = []
-            self._step.done_editing = list(takewhile(lambda part: not is_a(part, "Sampler"), self.trainer.callbacks))
+            earlier = takewhile(lambda callback: not is_a(callback, "Sampler"), self.trainer.callbacks)
+            self._step.hooks.already_applied = set(map(id, earlier))
             run.workload.notes.append("The chains take the same batches, each with its own noise.")
+        self._calls_step = several or bool(run.target)
+        if self._calls_step:
+            self._cleanup.enter_context(self._step.hooks.watching_callbacks())
         self._parameters = list(run.weights.parameters.values())
         self._gradient = torch.zeros_like(run.weights.position)
         self._first_gradient, self._loss = self._gradient[0], self._gradient.new_zeros(1)
@@ -109,8 +113,12 @@ class ClosureSource(Source):
         if self._shared is not None:
             self._pending = Batch(batch, self._rows).copy()  # type: ignore[arg-type]
         self._batch = copy.copy(batch) if isinstance(batch, Mapping) else batch  # The step may pop its labels.
-        if not self._first_batch:
-            return None
+        note = self._meet_first_batch(batch) if self._first_batch else None
+        if self._calls_step:
+            self._step.hooks.watch_module_once()
+        return note
+
+    def _meet_first_batch(self, batch: Any) -> str | None:
         self._first_batch, self._usual_rows = False, self._epoch.batch_rows or self._rows
         if self._inspected:
             return None
@@ -205,6 +213,7 @@ class ClosureSource(Source):
         if not self._window_open or chain.finished:
             return
         self._guard.check()
+        self._refuse_late_edits()
         self.run.weights.keep_buffers(0)
         if self._is_only_for_logs:
             chain.advance()
@@ -212,6 +221,14 @@ class ClosureSource(Source):
             chain.transition(self._gather(), self._gradient)
         self._update_module()
         self._close_window()
+
+    def _refuse_late_edits(self) -> None:
+        target, owner = self.run.target, self._step.hooks.late_editor
+        if owner and target and (target.full_batch or target.state.anchor or self.run.chain.setup.kernel.proposes):
+            raise SettingError(
+                f"{owner}.on_train_batch_start edits only some batches, and this sampler needs one fixed loss on all "
+                "the data. Edit every batch alike, or use a kernel such as SGHMC, without control variates."
+            )
 
     def _gather(self) -> Tensor:
         """Write each chain's gradient, and return its loss."""

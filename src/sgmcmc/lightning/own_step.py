@@ -11,11 +11,12 @@ from torch import Tensor
 
 from sgmcmc.compat import is_a
 from sgmcmc.lightning import private
+from sgmcmc.lightning.batch_hooks import BatchHooks
 from sgmcmc.lightning.data.rows import Batch
 from sgmcmc.lightning.loss.reading import Reading
-from sgmcmc.lightning.loss.trial import Trial, edits
+from sgmcmc.lightning.loss.trial import Trial
 from sgmcmc.model.distributions import unvalidated
-from sgmcmc.posterior.step.hooks import has_method, ignore, loss_in, step_of
+from sgmcmc.posterior.step.hooks import ignore, loss_in, step_of
 
 
 class OwnStep:
@@ -25,8 +26,7 @@ class OwnStep:
         self.trainer, self.module, self.index = trainer, module, 0
         self.reading: Reading | None = None
         self._training_step = step_of(module)
-        self.done_editing: list[Any] = []  # Callbacks that a batch has been through already.
-        self._known_editors: list[Any] | None = None
+        self.hooks = BatchHooks(trainer, module)
         self._metrics = [layer for layer in module.modules() if is_a(layer, "Metric")]
 
     @contextmanager
@@ -54,11 +54,10 @@ class OwnStep:
     def as_written(self, batch: Batch) -> Tensor | None:
         """The loss with no rescaling."""
         data = batch.copy().data
-        for callback in self._editors(batch):
-            if callback is self.module:
-                self.module.on_train_batch_start(data, self.index)
-            elif callback not in self.done_editing:
-                _stand_in(callback).on_train_batch_start(self.trainer, self.module, data, self.index)
+        if not self.hooks.is_tried:
+            trial = self.reading.trial if self.reading else Trial(self.trainer, self.module)
+            self.hooks.try_on(lambda: batch.copy().data, trial.module)
+        self.hooks.apply(data, self.index)
         with self.trainer.precision_plugin.train_step_context():
             loss = loss_in(self._training_step(data, self.index))
         return loss.reshape(()) if loss is not None and loss.ndim else loss
@@ -79,30 +78,3 @@ class OwnStep:
         """What float16 needs, so that gradients do not underflow."""
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         return scaler.get_scale() if scaler else 1.0
-
-    def _editors(self, batch: Batch) -> list[Any]:
-        """The user's callbacks, and the module, whose on_train_batch_start changes a batch. That is part of a step."""
-        if self._known_editors is None:
-            theirs = [callback for callback in self.trainer.callbacks if _is_users(callback)]
-            self._known_editors = [owner for owner in [*theirs, self.module] if self._edits(owner, batch.copy().data)]
-        return self._known_editors
-
-    def _edits(self, owner: Any, data: Any) -> bool:
-        if owner is self.module and not has_method(owner, "on_train_batch_start"):
-            return False
-        module = (self.reading.trial if self.reading else Trial(self.trainer, self.module)).module
-        if owner is self.module:
-            return edits(module.on_train_batch_start, data)
-        return edits(partial(_stand_in(owner).on_train_batch_start, self.trainer, module), data)
-
-
-def _is_users(callback: Any) -> bool:
-    package = getattr(callback.on_train_batch_start, "__module__", "").partition(".")[0]
-    return package not in ("sgmcmc", "lightning", "pytorch_lightning")
-
-
-def _stand_in(callback: Any) -> Any:
-    """A copy whose counters and lists are its own."""
-    other = copy.copy(callback)
-    vars(other).update({name: copy.copy(part) for name, part in vars(other).items() if type(part) in (list, dict)})
-    return other

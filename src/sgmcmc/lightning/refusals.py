@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from sgmcmc.compat import is_a, overrides
@@ -42,6 +43,11 @@ def refuse_unsupported(trainer: Any, module: Any, settings: Settings) -> None:
         and trainer.strategy.root_device.type == "mps",
         "A lazy layer has no weights for DDP to share. Call the module on one batch before fit": trainer.world_size > 1
         and any(map(is_lazy, module.parameters())),
+        "An embedding's max_norm moves its weights outside the sampler. Remove it: the prior keeps them small": any(
+            getattr(layer, "max_norm", None) and layer.weight.requires_grad
+            for layer in module.modules()
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        ),
         "A Trainer takes one Sampler": sum(is_a(callback, "Sampler") for callback in trainer.callbacks) > 1,
         "The plan needs the run's length: set max_epochs or max_steps": trainer.max_epochs == trainer.max_steps == -1,
         "max_epochs=0, max_steps=0 or limit_train_batches=0 leaves no step to take": 0

@@ -53,7 +53,7 @@ class Display:
             ("samples", f"{len(plan.kept):,} × {chains} chain{'s' * (chains > 1)}{start}"),
             ("disk", f"{disk_needed(run) / 1e6:,.1f} MB in {directory}"),
         ]
-        notes = [*workload.notes, *filter(None, [settings.kernel.caveat])]
+        notes = [*workload.notes, *filter(None, [settings.kernel.caveat, run.advice])]
         if settings.learned_mass == "kronecker":
             notes.append(f"The mass takes {kronecker_bytes(run.weights) / 1e6:,.1f} MB of memory.")
         if run.randomness:

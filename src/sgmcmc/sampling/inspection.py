@@ -11,9 +11,12 @@ from sgmcmc.engine.potential import Potential
 from sgmcmc.engine.recorded.rehearsal import undone
 from sgmcmc.engine.target import ResidentTarget
 from sgmcmc.engine.weights import Weights
+from sgmcmc.errors import SettingError
 from sgmcmc.functional import call_with, eval_mode, moved_to, refuse_stray_parameters
 from sgmcmc.model.bayesian import BayesianModule
 from sgmcmc.seeds import numpy_generator
+
+FAR = 5  # From a standard scale.
 
 
 def inspect_model(target: ResidentTarget) -> bool:
@@ -22,17 +25,46 @@ def inspect_model(target: ResidentTarget) -> bool:
     inputs, targets = target.chunks[0] if target.full_batch else target.data.training_batch(target.order[0][0])
     with undone(module, weights.own_buffers()), torch.enable_grad():
         row = weights.position[0].detach().requires_grad_()
-        losses = [call_with(module, weights.values(row), lambda: module.loss(inputs, targets)) for _ in range(2)]
+        losses = [
+            call_with(module, weights.values(row), lambda: module.loss(inputs.clone(), targets)) for _ in range(2)
+        ]
         cure = "read it from the network each time, or have the network return it"
         refuse_stray_parameters(losses[0], [row], module, "loss", cure)
         gradients = [torch.autograd.grad(loss, row)[0] if loss.requires_grad else loss for loss in losses]
+        if target.full_batch:
+            _forward_without_edits(module, inputs)
         with torch.no_grad(), eval_mode(module):
             # An image model's labels are few, and a forward pass over all its data would be slow.
-            output = module(inputs)
+            output = _forward_without_edits(module, inputs)
             if isinstance(output, torch.Tensor) and output.shape[:1] == targets.shape[:1] and not target.full_batch:
                 output, targets = output[:1].expand(len(target.data), *output.shape[1:]), target.data.targets
             module.likelihood.check(output, targets)
     return all(torch.allclose(first, second, equal_nan=True) for first, second in (losses, gradients))
+
+
+def _forward_without_edits(module: BayesianModule, inputs: torch.Tensor) -> Any:
+    """Every chain and every sample reads the same held-out rows, and every step the same full batch."""
+    output = module(own := inputs.clone())
+    if not torch.equal(own.nan_to_num(), inputs.nan_to_num()):
+        raise SettingError(
+            "The network changes its input in place, which would change the data each time that they are read. Write "
+            "x = x / 2 for x /= 2, and leave inplace=True out of the first layer."
+        )
+    return output
+
+
+def scale_advice(target: ResidentTarget) -> str | None:
+    """A network starts with outputs near 0, and takes long to reach targets that are far from that."""
+    likelihood, values = target.module.likelihood, target.data.targets
+    if (getattr(likelihood, "offset", None), getattr(likelihood, "unit", None)) != (0, 1) or values.numel() < 2:
+        return None
+    sd, mean = (part.item() for part in torch.std_mean(values.double()))
+    if not sd or (abs(mean) < FAR and 1 / FAR**2 < sd < FAR):
+        return None
+    return (
+        f"The targets have a mean of {mean:.3g} and an sd of {sd:.3g}, and a network converges far sooner on a "
+        f"standard scale: pass {type(likelihood).__name__}(offset={mean:.3g}, unit={sd:.3g})."
+    )
 
 
 def log_densities(weights: Weights, potential: Potential, batches: dict[str, Any]) -> dict[str, list[float | None]]:

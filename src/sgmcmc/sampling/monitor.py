@@ -76,7 +76,7 @@ class Monitor:
         if self._compiling and (recorded := self.run.recorded):
             self.seconds["compiling"] += recorded.preparing_seconds
             recorded.preparing_seconds, self._compiling = 0, not recorded.failure
-            if recorded.failure:
+            if recorded.failure and recorded.compiles:
                 self.display.console.print(f"Steps are not compiled, so the run is slower. {recorded.failure}")
         if time.perf_counter() - self._shown > 0.2 or chain.finished:
             self._shown = time.perf_counter()

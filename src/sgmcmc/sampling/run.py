@@ -34,7 +34,7 @@ from sgmcmc.model.pretrained import has_backbone, pretrained_prior
 from sgmcmc.model.priors import Flat, Gaussian
 from sgmcmc.posterior.pooling import differing_density
 from sgmcmc.sampling import tuning
-from sgmcmc.sampling.inspection import inspect_model, log_densities
+from sgmcmc.sampling.inspection import inspect_model, log_densities, scale_advice
 from sgmcmc.sampling.migration import migrated
 from sgmcmc.sampling.planning import first_horizon, make_plan
 from sgmcmc.sampling.refusals import refuse_unsuitable
@@ -68,7 +68,8 @@ class Run:
         self.has_gibbs_steps = bool(potential.gibbs_laws or (self.likelihood and self.likelihood.gibbs))
         repeats = inspect_model(self.target) if isinstance(self.target, ResidentTarget) else self.rereading.exact
         self.is_steady = repeats and not (self.has_gibbs_steps or self.randomness)
-        workload = self.workload
+        workload, is_network = self.workload, not self.identifiable and has_hidden_units(module)
+        self.advice = scale_advice(self.target) if is_network and isinstance(self.target, ResidentTarget) else None
         laplace = None if saved else self._scatter(potential)
         self.tuning = saved["tuning"] if saved else tuning.choose(self, laplace)
         horizon = first_horizon(settings, workload, quick=bool(laplace and laplace.fits) and self.tuning == "adjusted")

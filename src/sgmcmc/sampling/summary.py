@@ -22,7 +22,6 @@ DIVERGENT_DOUBT, DIVERGENT_ALARM = 0.001, 0.01
 LEAST_ACCEPTANCE = 0.02
 MANY = 20_000  # With fewer parameters, a network's configurational temperature is too noisy to judge.
 FEW_READINGS = 50  # And from fewer readings, too noisy to report.
-_COOLER = "lower lr or raise the batch size"
 _SMOOTHER = (
     "write a hierarchy in its non-centred form; give a bounded parameter a prior with that support; and narrow the "
     "prior of one that the data bound on one side only, as for a rare category of a single class, or leave it out"
@@ -52,6 +51,7 @@ def diagnose(run: Run, posterior: Posterior, trace: Tensor | None, warnings: lis
         own += _judge_law(run, posterior, judged, diagnostics, parameters, is_drifting=bool(mixing.warnings))
     if (wanted := run.settings.until_ess) and diagnostics.get("ess", wanted) < wanted and not mixing.warnings:
         mixing.advice.append(f"There are {diagnostics['ess']:,.0f} effective draws, where {wanted:,} were wanted.")
+    mixing.advice += filter(None, [run.advice])
     checks = {"starts": sorted(set(run.starts))[:4], "warnings": own.warnings, "doubts": own.doubts}
     shown = Findings(own.warnings) if mixing.warnings else own
     summary: dict[str, Any] = {
@@ -139,13 +139,18 @@ def _judge_heat(run: Run, diagnostics: dict[str, float], configurational: float 
         limit, lines = (
             (HEAT_ALARM, found.warnings) if ratio > max(HEAT_ALARM, 1 + 2 * chance) else (HEAT_PASS, found.doubts)
         )
-        lines.append(f"The kinetic temperature is {ratio:.2f}× the target's, above {limit}: {_COOLER}.")
+        lines.append(f"The kinetic temperature is {ratio:.2f}× the target's, above {limit}: {_cooler(run)}.")
     elif configurational is not None and not 1 / HEAT_PASS <= (ratio := configurational / temperature) <= HEAT_PASS:
         found.doubts.append(
             f"The configurational temperature is {max(ratio, 0):.2f}× the target's, and a pass needs it within a "
-            f"factor of {HEAT_PASS}: {_COOLER if ratio > 1 else _wider(run)}."
+            f"factor of {HEAT_PASS}: {_cooler(run) if ratio > 1 else _wider(run)}."
         )
     return found
+
+
+def _cooler(run: Run) -> str:
+    """A network that is still descending turns its loss into heat."""
+    return "run longer or raise the batch size" if run.tuning == "kronecker" else "lower lr or raise the batch size"
 
 
 def _wider(run: Run) -> str:
@@ -171,7 +176,7 @@ def _judge_spread(run: Run, names: list[str], spread: Spread, is_precise: bool) 
         return Findings(
             doubts=[f"Perhaps by chance, {text}. A pass needs a factor of at most {DISPERSION_PASS}: run longer."]
         )
-    kind, cure = ("too hot", _COOLER) if ratio > 1 else ("too narrow", _wider(run))
+    kind, cure = ("too hot", _cooler(run)) if ratio > 1 else ("too narrow", _wider(run))
     kind, cure = ("missing a part of the posterior", _SMOOTHER) if run.is_exact else (kind, cure)
     return Findings([f"The draws are {kind}: {text}, beyond a factor of {DISPERSION_ALARM}. To mend it, {cure}."])
 

@@ -19,6 +19,7 @@ class RecordedSteps:
     """Takes up to `width` plain steps at a time, for as long as it reproduces them. If not, `failure` says why."""
 
     width: int
+    compiles = True  # If it only traces, its failure is not worth a message.
 
     def __init__(self, chain: Chain, target: ResidentTarget) -> None:
         self.chain, self.target = chain, target

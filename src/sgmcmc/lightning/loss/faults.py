@@ -84,6 +84,8 @@ def refusal(faults: list[str]) -> SettingError:
             "pass Sampler(generalised=True) to sample the loss as it is. If it only regularises, leave it out."
         )
     cure = "Return the mean of the negative log-likelihoods alone"
+    if CONTRASTIVE in faults:
+        cure += ", and check that outputs and targets have one shape: [B, 1] against [B] compares every pair of rows"
     if PENALTY in faults:
         cure += ": for a penalty c·‖w‖², pass prior=Gaussian(std=(2 * c * N) ** -0.5)"
     return SettingError(

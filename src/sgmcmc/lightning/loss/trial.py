@@ -1,8 +1,8 @@
 """Calls of a module's training_step that leave no trace, on rows of our choosing."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -78,17 +78,6 @@ class Trial:
                 self.prepared = {name: value for name, value in vars(self.module).items() if before.get(name) is None}
                 return self.loss(rows, indices, seed, origins)
         return loss if loss is not None and loss.grad_fn else None
-
-
-def edits(hook: Callable[[Any, int], Any], batch: Any) -> bool:
-    """Whether a hook that takes a batch and its index changes the batch."""
-    before = [(tensor, tensor._version) for tensor in tensors_in(batch)]
-    for seed in range(REPEATS):
-        with seeded(seed), suppress(AttributeError):  # It needs what an earlier hook sets up.
-            hook(batch, 0)
-        if [(id(t), t._version) for t in tensors_in(batch)] != [(id(t), version) for t, version in before]:
-            return True
-    return False
 
 
 def _with_own_tensors(item: Any) -> Any:
