@@ -179,17 +179,34 @@ def epilepsy(entry):
     return Problem(lambda: BayesianModule(nn.Linear(4, 1), Poisson(), D.Normal(0, 2.5)), x, y, read, *reference(entry))
 
 
-def radon(entry):
+def radon(entry, centred=True):
     data = {name: torch.tensor(values) for name, values in entry["data"].items()}
     x = torch.stack([data["county_idx"] - 1, data["floor_measure"]], 1)
-    prior = {"sigma*": D.HalfNormal(1), "a": lambda p: D.Normal(p["mu"], p["sigma_a"]), "*": D.Normal(0, 10)}
+    of_a = (lambda p: D.Normal(p["mu"], p["sigma_a"])) if centred else D.Normal(0, 1)
+    prior = {"sigma*": D.HalfNormal(1), "a": of_a, "*": D.Normal(0, 10)}
     start = {"a": torch.zeros(85), "mu": 0.0, "beta": 0.0, "sigma_a": 1.0, "sigma_y": 1.0}
 
-    def make():
-        network = Named(lambda m, x: (m.a[x[:, 0]] + m.beta * x[:, 1], m.sigma_y), **start)
-        return BayesianModule(network, lambda out: D.Normal(*out), prior)
+    def forward(m, x):
+        return (m.a if centred else m.mu + m.sigma_a * m.a)[x[:, 0]] + m.beta * x[:, 1], m.sigma_y
 
-    return Problem(make, x, data["log_radon"], joined(*start), *reference(entry))
+    def read(posterior):
+        a, mu, beta, sigma_a, sigma_y = joined(*start)(posterior).split([85, 1, 1, 1, 1], 2)
+        return torch.cat([a if centred else mu + sigma_a * a, mu, beta, sigma_a, sigma_y], 2)
+
+    def make():
+        return BayesianModule(Named(forward, **start), lambda out: D.Normal(*out), prior)
+
+    return Problem(make, x, data["log_radon"], read, *reference(entry))
+
+
+def funnel():
+    """Neal's, in ten dimensions. Only the log variance is compared."""
+
+    def log_prob(theta):
+        level, others = theta[..., 0], theta[..., 1:]
+        return -(level**2) / 18 - (others.square().sum(-1) * (-level).exp() + 9 * level) / 2
+
+    return Problem(lambda: Density(log_prob, [0.0] * 10), None, None, lambda p: p.draws("theta")[..., :1], [0], [3])
 
 
 def problems(posteriordb):
@@ -222,7 +239,8 @@ def check(path, names, seed):
     """`sgmcmc.sample` with no settings."""
     warnings.simplefilter("ignore")
     fixing, held_out = problems(path)
-    known = fixing | held_out
+    harder = {"radon_non_centred": radon(json.loads(path.read_text())["radon"], centred=False), "funnel": funnel()}
+    known = fixing | held_out | harder
     for name in names or known:
         problem, started = known[name], time.process_time()
         torch.manual_seed(1000 * seed)
