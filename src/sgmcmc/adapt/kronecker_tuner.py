@@ -146,8 +146,10 @@ class KroneckerTuner(Tuner):
         return bool(target and target.order.independent and not (target.full_batch or self.control_variates))
 
     def _descent_steps(self, setup: Setup) -> int:
-        """Optimising reaches good features sooner than sampling does. But a prior's scales would shrink under it."""
-        return setup.plan.warm_up * (1 if setup.potential.learned else 2) // 3
+        """Optimising reaches good features sooner than sampling does. But learned scales would shrink under it, and
+        small steps need the time to bring the chain up to its temperature.
+        """
+        return setup.plan.warm_up * (2 if self._is_white(setup) and not setup.potential.learned else 1) // 3
 
     def _stride(self, setup: Setup) -> int:
         return max(1, setup.plan.warm_up // PAIRS)

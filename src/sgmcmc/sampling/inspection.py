@@ -25,32 +25,30 @@ def inspect_model(target: ResidentTarget) -> bool:
     inputs, targets = target.chunks[0] if target.full_batch else target.data.training_batch(target.order[0][0])
     with undone(module, weights.own_buffers()), torch.enable_grad():
         row = weights.position[0].detach().requires_grad_()
-        losses = [
-            call_with(module, weights.values(row), lambda: module.loss(inputs.clone(), targets)) for _ in range(2)
-        ]
+        copies = [inputs.clone(), inputs.clone()]
+        losses = [call_with(module, weights.values(row), partial(module.loss, copy, targets)) for copy in copies]
         cure = "read it from the network each time, or have the network return it"
         refuse_stray_parameters(losses[0], [row], module, "loss", cure)
         gradients = [torch.autograd.grad(loss, row)[0] if loss.requires_grad else loss for loss in losses]
         if target.full_batch:
-            _forward_without_edits(module, inputs)
+            _refuse_edits(inputs, copies[0])
         with torch.no_grad(), eval_mode(module):
             # An image model's labels are few, and a forward pass over all its data would be slow.
-            output = _forward_without_edits(module, inputs)
+            output = module(copy := inputs.clone())
+            _refuse_edits(inputs, copy)
             if isinstance(output, torch.Tensor) and output.shape[:1] == targets.shape[:1] and not target.full_batch:
                 output, targets = output[:1].expand(len(target.data), *output.shape[1:]), target.data.targets
             module.likelihood.check(output, targets)
     return all(torch.allclose(first, second, equal_nan=True) for first, second in (losses, gradients))
 
 
-def _forward_without_edits(module: BayesianModule, inputs: torch.Tensor) -> Any:
+def _refuse_edits(inputs: torch.Tensor, used: torch.Tensor) -> None:
     """Every chain and every sample reads the same held-out rows, and every step the same full batch."""
-    output = module(own := inputs.clone())
-    if not torch.equal(own.nan_to_num(), inputs.nan_to_num()):
+    if not torch.equal(used.nan_to_num(), inputs.nan_to_num()):
         raise SettingError(
             "The network changes its input in place, which would change the data each time that they are read. Write "
             "x = x / 2 for x /= 2, and leave inplace=True out of the first layer."
         )
-    return output
 
 
 def scale_advice(target: ResidentTarget) -> str | None:
