@@ -8,7 +8,7 @@ from sgmcmc.functional import BATCHED_SIZE
 from sgmcmc.model.layers import is_deep
 
 LAPLACE_LIMIT = 500  # Parameters, up to which the Hessian is worth its cost.
-KRONECKER_LIMIT = 2**20  # Numbers of all chains together, up to which that mass is known to repay its slower steps.
+KRONECKER_LIMIT = 2**20  # Numbers of all chains together. At half of this, that mass about repays its slower steps.
 NETWORK_ERROR = 0.01  # MCLMC's energy error for each parameter, where the user gives none.
 KRONECKER_STEPS = 1000  # A shorter run's warm-up may not settle that mass.
 
